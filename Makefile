@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: setup bench test lint
+
+setup: $(READY)
+
+$(READY): pyproject.toml setup.py $(wildcard ci/requirements*.txt)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile -r ci/requirements.txt
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+bench: $(READY)
+	$(BIN)/gnnscatter bench gcn --ranks 2
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest

@@ -1,0 +1,1 @@
+"""The gnnscatter command and the examples. They use the public API only."""

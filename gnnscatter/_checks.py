@@ -1,0 +1,84 @@
+"""Checks of user input that several public functions share. None communicates."""
+
+import operator
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from .control import Group
+from .partition import Partition
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, but is {value!r}")
+
+
+def check_tensor(name: str, value: object, device: torch.device | None = None) -> Tensor:
+    if not isinstance(value, Tensor) or value.layout is not torch.strided:
+        kind = value.layout if isinstance(value, Tensor) else type(value).__name__
+        raise TypeError(f"{name} must be a dense tensor, but is a {kind}; convert it to one")
+    if device is not None and value.device != device:
+        raise ValueError(
+            f"{name} must be on the mesh's device {device}, but is on {value.device}; "
+            "move it with .to(mesh.device), or choose the device in gs.init"
+        )
+    return value
+
+
+def check_index(name: str, value: object) -> Tensor:
+    index = check_tensor(name, value)
+    if index.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, but is {index.dtype}; use .long()")
+    return index
+
+
+def check_range(name: str, index: Tensor, low: int, high: int, fix: str) -> None:
+    if index.numel() and (index.min().item() < low or index.max().item() >= high):
+        index = index.long()
+        place = ((index < low) | (index >= high)).nonzero()[0].tolist()
+        raise IndexError(
+            f"{name} must be at least {low} and less than {high}, but {name}{place} is "
+            f"{index[tuple(place)].item()}; {fix}"
+        )
+
+
+def check_count(name: str, value: object) -> int:
+    if not hasattr(value, "__index__") or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, but is {value!r}")
+    if (count := operator.index(value)) < 0:
+        raise ValueError(f"{name} must be 0 or more, but is {count}")
+    return count
+
+
+def check_dim(name: str, tensor: Tensor, dim: int) -> int:
+    """`dim`, counted from the front."""
+    if not isinstance(dim, int) or not -tensor.dim() <= dim < tensor.dim():
+        raise ValueError(
+            f"dim must name the dimension of {name} that holds rows, but is {dim!r} for the shape "
+            f"{list(tensor.shape)}"
+        )
+    return dim % tensor.dim()
+
+
+def check_partition(partition: object, group: Group) -> Partition:
+    if not isinstance(partition, Partition):
+        raise TypeError(
+            f"partition must be a gs.Partition, but is {partition!r}; "
+            "use gs.Partition(sizes) or gs.Partition.even(total, mesh.graph_size)"
+        )
+    if len(partition.sizes) != group.size:
+        raise ValueError(
+            f"a partition needs one size for each of the graph group's {group.size} ranks, but "
+            f"has {len(partition.sizes)}; use mesh.graph_size parts"
+        )
+    return partition
+
+
+def check_rows(name: str, tensor: Tensor, dim: int, rows: int, why: str) -> None:
+    if tensor.shape[dim] != rows:
+        raise ValueError(
+            f"{name} must have {rows} rows in dimension {dim}, {why}, but has the shape "
+            f"{list(tensor.shape)}; pass this rank's rows only, or set dim"
+        )

@@ -1,0 +1,210 @@
+"""Distributed linear maps. Gather, scatter and aggregation are all one formula:
+
+    y = local(x, inbox),   inbox = exchange(outbox(x))
+
+and the transpose of such a map is another, on the reversed route. So this file holds the only
+exchange and the only autograd function that the three need.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .control import Header, header, operation
+from .kernels import ACCUMULATOR, Combine, Csr, Term, kernels_for
+from .mesh import Mesh
+from .transport._interface import Outgoing, Route, Unavailable
+
+
+class Sparse(NamedTuple):
+    csr: Csr
+    weight: Tensor | None = None
+
+
+class Copy(NamedTuple):
+    """A stage that copies rows: the outbox is `x[served]`, and `y = cat([x, inbox])[slots]`."""
+
+    route: Route
+    served: Tensor
+    slots: Tensor
+
+
+class Sum(NamedTuple):
+    """A stage that reduces rows: the outbox is `send @ x`, and `y = own @ x + remote @ inbox`."""
+
+    route: Route
+    send: Sparse
+    own: Sparse
+    remote: Sparse
+
+
+class Finish(NamedTuple):
+    """How a Sum stage combines, and what it folds into its last pass."""
+
+    combine: Combine = "sum"
+    divisor: Tensor | None = None
+    bias: Tensor | None = None
+
+
+PLAIN = Finish()
+
+
+@functools.lru_cache(maxsize=4096)
+def _header(
+    op: str, plan: int, how: str, mean: bool, dtype: torch.dtype, shape: tuple, grad: bool
+) -> Header:
+    reduce = "mean" if mean else how
+    return header(op, plan=plan, reduce=reduce, dtype=dtype, row_shape=shape, requires_grad=grad)
+
+
+class Operator(abc.ABC):
+    """A map and its transpose. `number` is the call that built it, the same on all ranks."""
+
+    def __init__(self, mesh: Mesh, number: int) -> None:
+        self.mesh, self.number = mesh, number
+        self._kernels = kernels_for(mesh.device)
+
+    @abc.abstractmethod
+    def stage(self, transposed: bool) -> Copy | Sum:
+        """Not collective, so an operator may build a stage on first use."""
+
+    def apply(
+        self, op: str, x: Tensor, transposed: bool, finish: Finish = PLAIN, origin: int = 0
+    ) -> Tensor:
+        """Collective. Differentiable in `x` and the bias, if `finish` sums."""
+        return self.start(op, x, transposed, finish, origin)()
+
+    def start(
+        self, op: str, x: Tensor, transposed: bool, finish: Finish = PLAIN, origin: int = 0
+    ) -> Callable[[], Tensor]:
+        """Collective. Send this rank's rows; the function returned completes `apply`."""
+        courier, stage = self.mesh._courier, self.stage(transposed)
+        group, route, kernels = courier.group, stage.route, self._kernels
+        combine, divisor, bias = finish
+        recording = torch.is_grad_enabled()
+        grad = recording and x.requires_grad
+        shape = tuple(x.shape)[1:]
+        rows = x if x.is_contiguous() else _packed(x)
+        call = _header(op, self.number, combine, divisor is not None, x.dtype, shape, grad)
+        number = group.agree(call, origin)
+        travels = route.largest_inbox > 0 and 0 not in shape
+        overlap = travels and courier.transport.overlaps
+        result: list[Tensor] = []
+        try:
+            if travels:
+                courier.start(route, _outgoing(kernels, stage, rows, shape, combine))
+            complete = _local(kernels, stage, rows, shape, finish, overlap)
+        except Unavailable:
+            raise
+        except BaseException as error:
+            group.links.abandon(op, error)
+            raise
+
+        def settle() -> None:
+            group.unfinished = None
+            result.append(complete(courier.transport.wait() if travels else None))
+
+        def wait() -> Tensor:
+            if group.unfinished is settle:
+                settle()
+            if not result:
+                group.links.check(op)
+            if grad or (recording and bias is not None and bias.requires_grad):
+                return _attach(x, bias, (result[0], self, op, transposed, divisor, number))
+            return result[0]
+
+        group.unfinished = settle
+        return wait
+
+
+def _packed(x: Tensor) -> Tensor:
+    return kernels_for(x.device).empty(x.shape, x.dtype, x.device).copy_(x.detach())
+
+
+def _outgoing(kernels: Any, stage: Copy | Sum, x: Tensor, shape: tuple, how: Combine) -> Outgoing:
+    if isinstance(stage, Copy):
+        served = stage.served
+
+        def pick(out: Tensor, first: int) -> None:
+            count = out.shape[0]
+            kernels.gather(
+                out, served if count == len(served) else served[first : first + count], x
+            )
+
+        return Outgoing(x.dtype, shape, pick)
+    terms = [Term(*stage.send, x)]
+    return Outgoing(
+        ACCUMULATOR[x.dtype], shape, lambda out, first: kernels.reduce(out, terms, how, first=first)
+    )
+
+
+def _local(
+    kernels: Any, stage: Copy | Sum, x: Tensor, shape: tuple, finish: Finish, overlap: bool
+) -> Callable[[Tensor | None], Tensor]:
+    """Do what needs no inbox, and return the rest as a function of the inbox."""
+    if isinstance(stage, Copy):
+        out = kernels.empty((stage.slots.shape[0], *shape), x.dtype, x.device)
+
+        def copy(inbox: Tensor | None) -> Tensor:
+            kernels.gather(out, stage.slots, x, inbox)
+            return out
+
+        return copy
+    (combine, divisor, bias), total = finish, ACCUMULATOR[x.dtype]
+    out = kernels.empty((stage.own.csr.rows, *shape), x.dtype, x.device)
+    terms, start = [Term(*stage.own, x)], None
+    # Both ways add a row's own entries first and its remote ones after, so their bits are equal.
+    if overlap and combine == "sum" and stage.route.inbox_rows:
+        start = out if total is x.dtype else kernels.empty(out.shape, total, x.device)
+        kernels.reduce(start, terms)
+        terms = []
+
+    def reduce(inbox: Tensor | None) -> Tensor:
+        if inbox is not None and stage.route.inbox_rows:
+            terms.append(Term(*stage.remote, inbox))
+        kernels.reduce(out, terms, combine, start=start, divisor=divisor, bias=bias)
+        return out
+
+    return reduce
+
+
+class _Adjoint(torch.autograd.Function):
+    """Gives a finished result its derivative: the transposed map."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, call: tuple) -> Tensor:
+        ctx.call = call[1:]
+        return call[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        for_x, for_bias, _ = ctx.needs_input_grad
+        grad_x = _backward_of(ctx.call[1])(grad, *ctx.call) if for_x else None
+        return grad_x, grad.sum(0, dtype=ACCUMULATOR[grad.dtype]) if for_bias else None, None
+
+
+_attach = _Adjoint.apply
+
+
+@functools.cache
+def _backward_of(op: str) -> Callable[..., Tensor]:
+    name = op.removesuffix(".backward") + ".backward"
+
+    @operation(name)
+    def backward(
+        grad: Tensor, operator: Operator, _: str, transposed: bool, by: Tensor | None, origin: int
+    ) -> Tensor:
+        if by is None:
+            return operator.apply(name, grad, not transposed, PLAIN, origin)
+        shares = grad / by.view(-1, *[1] * (grad.dim() - 1))
+        if isinstance(operator.stage(not transposed), Copy):  # nothing is summed: round at once
+            shares = shares.to(grad.dtype)
+        return operator.apply(name, shares, not transposed, PLAIN, origin).to(grad.dtype)
+
+    return backward

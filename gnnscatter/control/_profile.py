@@ -1,0 +1,132 @@
+"""Counting calls, traffic and time per operation, and naming operations for torch's tools."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import ParamSpec, Self, TypeVar
+
+import torch
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+@dataclasses.dataclass
+class Record:
+    """One operation's totals on this rank. `seconds` includes `wait_seconds`."""
+
+    op: str
+    calls: int = 0
+    rows_sent: int = 0
+    bytes_sent: int = 0
+    seconds: float = 0.0
+    wait_seconds: float = 0.0
+
+
+class Profile:
+    """What `gs.profile()` returns. Entering and leaving it are not collective."""
+
+    def __init__(self, gather: Callable[[list[tuple]], list[list[tuple]]]) -> None:
+        self._gather = gather
+        self._records: dict[str, Record] = {}
+
+    def __enter__(self) -> Self:
+        _profiles.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _profiles.remove(self)
+
+    @property
+    def records(self) -> list[Record]:
+        """This rank's records, in the order of first use. Not collective."""
+        return list(self._records.values())
+
+    def summary(self) -> str:
+        """A table over all ranks that names the straggler. Collective over all ranks."""
+        gathered = self._gather([dataclasses.astuple(record) for record in self.records])
+        ranks = [[Record(*fields) for fields in records] for records in gathered]
+        lines = [
+            f"{'operation':28}{'calls':>8}{'rows sent':>13}{'MiB sent':>11}"
+            f"{'max s':>10}{'min wait s':>12}{'max wait s':>12}"
+        ]
+        for op in dict.fromkeys(record.op for records in ranks for record in records):
+            same = [record for records in ranks for record in records if record.op == op]
+            waits = [record.wait_seconds for record in same]
+            lines.append(
+                f"{op:28}{max(r.calls for r in same):8}{sum(r.rows_sent for r in same):13,}"
+                f"{sum(r.bytes_sent for r in same) / 2**20:11.2f}"
+                f"{max(r.seconds for r in same):10.4f}{min(waits):12.4f}{max(waits):12.4f}"
+            )
+        waits = [sum(record.wait_seconds for record in records) for records in ranks]
+        if len(ranks) > 1:  # the others wait for the straggler, so it waits least
+            lines.append(
+                f"straggler: rank {waits.index(min(waits))}, which waited {min(waits):.4f} s "
+                f"while others waited up to {max(waits):.4f} s"
+            )
+        return "\n".join(lines)
+
+    def _add(self, record: Record) -> None:
+        total = self._records.setdefault(record.op, Record(record.op))
+        for field in dataclasses.fields(Record)[1:]:
+            setattr(total, field.name, getattr(total, field.name) + getattr(record, field.name))
+
+
+_profiles: list[Profile] = []
+_running: list[Record] = []
+
+
+def count_sent(rows: int, size: int) -> None:
+    if _running:
+        _running[-1].rows_sent += rows
+        _running[-1].bytes_sent += size
+
+
+def count_wait(seconds: float) -> None:
+    if _running:
+        _running[-1].wait_seconds += seconds
+
+
+@contextlib.contextmanager
+def _recording(op: str, calls: int) -> Iterator[None]:
+    # An operation that another one uses is counted in that one. Planning always stands apart.
+    if _running and op != "plan":
+        yield
+        return
+    record, began = Record(op, calls), time.perf_counter()
+    _running.append(record)
+    try:
+        with torch.profiler.record_function(f"gnnscatter::{op}"):
+            yield
+    finally:
+        seconds = time.perf_counter() - began
+        _running.pop().seconds += seconds
+        if _running:
+            _running[-1].seconds -= seconds
+        for profile in _profiles:
+            profile._add(record)
+
+
+@functools.cache
+def operation(op: str, calls: int = 1) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Mark a function that communicates: profilers see it as `op`, and torch.compile skips it."""
+    compiling, profiling = torch.compiler.is_compiling, torch.autograd._profiler_enabled
+
+    def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        def observed(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            with _recording(op, calls):
+                return function(*args, **kwargs)
+
+        @functools.wraps(function)
+        def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            if compiling():
+                return torch.compiler.disable(observed)(*args, **kwargs)
+            return (observed if _profiles or profiling() else function)(*args, **kwargs)
+
+        return wrapper
+
+    return decorate

@@ -1,0 +1,259 @@
+"""DistGraph: nodes and edges, each on the rank that owns it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from .._checks import (
+    check_choice,
+    check_count,
+    check_dim,
+    check_index,
+    check_range,
+    check_rows,
+    check_tensor,
+)
+from .._routing import owners_of
+from ..control import Group, header, operation
+from ..kernels import Csr, kernels_for
+from ..mesh import _mesh
+from ..partition import Partition
+from ..plan import Plan
+from ..tensor import DistTensor
+from ._matrix import Matrix, choose_pulled
+from ._partitioners import Nodes, Partitioner, assign, checksum, describe
+
+
+class DistGraph:
+    """A graph spread over a graph group. Building one is collective over that group.
+
+    Each rank passes any share of the edges, so no rank needs the whole graph. The caller's number
+    of an edge is its place in the shares, joined in rank order. An edge lives with its destination.
+    A graph does not change: treat its attributes as read-only.
+
+    Args:
+        edge_index: `[2, E]`, sources then destinations, int32 or int64.
+        num_nodes: a count, or `(sources, destinations)` for a bipartite graph.
+        edge_weight: `[E]` or `[E, H]`, constant. Pass learned weights to each call instead.
+        partitioner: "even", "balanced" (ranges with equal sums of in-degree + 1), a `Partition`,
+            or a tensor that names each node's rank. A bipartite graph also takes a pair of these.
+
+    Attributes:
+        partition, node_ids: the split of the (destination) nodes, and the caller's numbers of
+            this rank's.
+        src_partition, src_node_ids: the same for the sources; they differ only if bipartite.
+        edge_ids, edge_weight: the caller's numbers of this rank's edges, and their weights or None.
+        src, dst: plans over this rank's edges, for `dist_gather` and `dist_scatter`.
+        num_nodes, num_edges: of the whole graph.
+    """
+
+    @operation("plan")
+    def __init__(
+        self,
+        edge_index: Tensor,
+        num_nodes: int | tuple[int, int],
+        edge_weight: Tensor | None = None,
+        partitioner: Partitioner | tuple[Partitioner, Partitioner] = "balanced",
+    ) -> None:
+        group = _mesh()._graph
+        with group.checking():
+            counts = _checked(edge_index, num_nodes, edge_weight)
+            ways = _per_side(partitioner, num_nodes)
+            described = tuple(describe(*side, group) for side in zip(ways, counts, strict=True))
+        weights = None if edge_weight is None else (edge_weight.dtype, *edge_weight.shape[1:])
+        group.agree(header("DistGraph", nodes=counts, weights=weights, partitioner=described))
+        shares = Partition(group.share(edge_index.shape[1]))
+        with torch.inference_mode(False):  # a graph may be used for training later
+            src, dst = (ends.to(group.device, torch.int64).contiguous() for ends in edge_index)
+            targets, numbers = assign(ways[1], counts[1], dst, group)
+            sources, src_numbers = targets, numbers
+            if counts[0] != counts[1] or described[0] != described[1]:
+                sources, src_numbers = assign(ways[0], counts[0], src, group)
+            src = src if src_numbers is None else src_numbers[src]
+            dst = dst if numbers is None else numbers[dst]
+            ids = torch.arange(*shares.offsets[group.rank : group.rank + 2], device=group.device)
+            columns = [src, dst, ids]
+            if edge_weight is not None:
+                columns.append(edge_weight.detach().to(group.device))
+            del src, dst, ids
+            _deliver(columns, targets.partition, group)
+            self._assemble(num_nodes, sources, targets, *columns)
+
+    @classmethod
+    def from_global(
+        cls,
+        edge_index: Tensor,
+        num_nodes: int | tuple[int, int],
+        edge_weight: Tensor | None = None,
+        partitioner: Partitioner | tuple[Partitioner, Partitioner] = "balanced",
+    ) -> DistGraph:
+        """Build from the whole edge list, the same on every rank. Collective over the graph group."""
+        group = _mesh()._graph
+        with group.checking():
+            _checked(edge_index, num_nodes, edge_weight)
+        edges = edge_index.shape[1]
+        sums = (checksum(edge_index.long()), edge_weight is not None and checksum(edge_weight))
+        group.agree(header("DistGraph.from_global", edges=edges, checksums=sums))
+        mine = slice(*Partition.even(edges, group.size).offsets[group.rank : group.rank + 2])
+        weight = None if edge_weight is None else edge_weight[mine]
+        return cls(edge_index[:, mine], num_nodes, weight, partitioner)
+
+    def shard(self, whole: Tensor, dim: int = 0, side: str | None = None) -> Tensor:
+        """This rank's rows of a tensor with a row per node, on its device. Not collective.
+
+        `side` is "src" or "dst". A bipartite graph needs it only if the row count can't tell.
+        """
+        group = _mesh()._graph
+        with group.checking():
+            dim = check_dim("whole", check_tensor("whole", whole), dim)
+            fitting = [n for n in self._sides(side) if n.partition.total == whole.shape[dim]]
+            if not fitting:
+                raise ValueError(
+                    f"whole must have a row for each of the graph's {self.num_nodes} nodes in "
+                    f"dimension {dim}, but has the shape {list(whole.shape)}"
+                )
+            nodes = _only(fitting)
+        return whole.index_select(dim, nodes.ids.to(whole.device)).to(group.device)
+
+    @operation("DistGraph.unshard")
+    def unshard(self, rows: Tensor | DistTensor, dim: int = 0, side: str | None = None) -> Tensor:
+        """All ranks' rows, in the caller's order. Collective over the graph group; differentiable.
+
+        `side` is as in `shard`.
+        """
+        spread = rows if isinstance(rows, DistTensor) else DistTensor(rows, dim=dim)
+        with _mesh()._graph.checking():
+            sides = self._sides(side)
+            fitting = [nodes for nodes in sides if nodes.partition == spread.partition]
+            if not fitting:
+                why = "one for each of this rank's nodes"
+                check_rows("rows", spread.local, spread.dim, len(sides[-1].ids), why)
+            nodes = _only(fitting or sides[-1:])
+        order = DistTensor(nodes.ids, nodes.partition).full()
+        return spread._take("DistGraph.unshard", order.argsort())
+
+    def __repr__(self) -> str:
+        return (
+            f"DistGraph(num_nodes={self.num_nodes}, num_edges={self.num_edges}, "
+            f"partition={self.partition})"
+        )
+
+    def _assemble(
+        self,
+        num_nodes: int | tuple[int, int],
+        sources: Nodes,
+        targets: Nodes,
+        src: Tensor,
+        dst: Tensor,
+        edge_ids: Tensor,
+        weight: Tensor | None = None,
+    ) -> None:
+        """Collective. Take this rank's own edges, whose ends are in the partitions' numbering."""
+        group = _mesh()._graph
+        self.num_nodes, self._sources, self._targets = num_nodes, sources, targets
+        self.src_partition, self.src_node_ids = sources
+        self.partition, self.node_ids = targets
+        first = self.partition.offsets[group.rank]
+        by_target = kernels_for(group.device).group(dst - first, len(self.node_ids))
+        order = by_target.col
+        self.edge_ids = edge_ids.index_select(0, order)
+        self.edge_weight = None if weight is None else weight.index_select(0, order)
+        self.src = Plan(src.index_select(0, order), self.src_partition)
+        self.dst = Plan(dst.index_select(0, order), self.partition)
+        self.num_edges = self.dst._entries.total
+        # Edges are sorted by destination, so this pattern's entries are the edges in order.
+        self._incoming = Csr(by_target.ptr, self.src._gather.slots)
+        self._matrices: dict[Hashable, Matrix] = {}
+
+    def _sides(self, side: str | None) -> list[Nodes]:
+        if side is not None:
+            check_choice("side", side, ("src", "dst"))
+            return [self._sources if side == "src" else self._targets]
+        return [self._targets] if self._sources is self._targets else [self._sources, self._targets]
+
+    def _matrix(self, key: Hashable, weights: Callable[[], tuple[Tensor | None, ...]]) -> Matrix:
+        """Collective. The operator for fixed edge weights and, optionally, a diagonal.
+
+        It is built at the first use of `key`. That is safe because each use is a checked call.
+        """
+        if key not in self._matrices:
+            with torch.inference_mode(False), torch.no_grad():
+                self._matrices[key] = self._build_matrix(weights)
+        return self._matrices[key]
+
+    @operation("plan", calls=0)
+    def _build_matrix(self, weights: Callable[[], tuple[Tensor | None, ...]]) -> Matrix:
+        return Matrix(self.src._gather, self.dst._gather, self._pulled, *weights())
+
+    @functools.cached_property
+    def _pulled(self) -> Tensor:
+        return choose_pulled(self.src._gather, self.dst._gather)
+
+    @functools.cached_property
+    def _outgoing(self) -> tuple[Csr, Tensor]:
+        """The transpose of `_incoming`, and the edge behind each of its entries."""
+        edges = self.src._gather.by_slot
+        return Csr(edges.ptr, self.dst._gather.slots.index_select(0, edges.col)), edges.col
+
+
+def _only(sides: list[Nodes]) -> Nodes:
+    if len(sides) > 1:
+        raise ValueError(
+            "these rows fit both the sources and the destinations, which are partitioned "
+            'differently; pass side="src" or side="dst"'
+        )
+    return sides[0]
+
+
+def _per_side(partitioner: object, num_nodes: object) -> tuple:
+    if not isinstance(partitioner, tuple | list):
+        return partitioner, partitioner
+    if len(partitioner) != 2 or not isinstance(num_nodes, tuple | list):
+        raise ValueError(
+            "a pair of partitioners needs num_nodes=(sources, destinations), but there are "
+            f"{len(partitioner)} for num_nodes={num_nodes}; pass owners as a tensor"
+        )
+    return tuple(partitioner)
+
+
+def _checked(edge_index: Tensor, num_nodes: object, weight: Tensor | None) -> tuple[int, ...]:
+    sides = num_nodes if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
+    counts = tuple(check_count("num_nodes", count) for count in sides)
+    if len(counts) != 2:
+        raise ValueError(f"num_nodes must be a count or a pair of counts, but is {num_nodes}")
+    if check_index("edge_index", edge_index).dim() != 2 or len(edge_index) != 2:
+        raise ValueError(
+            f"edge_index must have the shape [2, E], but has {list(edge_index.shape)}; "
+            "transpose a list of pairs, and use [2, 0] for no edges"
+        )
+    for side, count in enumerate(counts):
+        fix = "number the nodes from 0, or raise num_nodes"
+        check_range(f"edge_index[{side}]", edge_index[side], 0, count, fix)
+    if weight is not None:
+        edges = edge_index.shape[1]
+        if check_tensor("edge_weight", weight).dim() not in (1, 2) or len(weight) != edges:
+            raise ValueError(
+                f"edge_weight must have the shape [{edges}] or [{edges}, H], a row per edge, but "
+                f"has {list(weight.shape)}"
+            )
+        if weight.requires_grad:
+            raise ValueError(
+                "a graph's own edge_weight is constant, but this one requires grad; detach it, or "
+                "pass weight[graph.edge_ids] to each call to learn it"
+            )
+    return counts
+
+
+def _deliver(columns: list[Tensor], partition: Partition, group: Group) -> None:
+    """Collective. Replace each column, one at a time, by that of the edges which this rank owns."""
+    if group.size == 1:
+        return
+    by_owner = kernels_for(group.device).group(owners_of(columns[1], partition), group.size)
+    sends = by_owner.ptr.diff().tolist()
+    receives = group.swap(sends)
+    for i in range(len(columns)):
+        columns[i] = group.all_to_all(columns[i].index_select(0, by_owner.col), sends, receives)

@@ -1,0 +1,133 @@
+"""A graph with fixed weights, as one operator: `y = A @ x`."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from .._operator import Operator, Sparse, Sum
+from .._routing import Gather
+from ..control import header, operation
+from ..kernels import Csr, index_dtype, kernels_for
+from ..transport import Route
+from ._cover import covering_sources
+
+
+def _owner_of_wanted(src: Gather) -> Tensor:
+    receives = torch.tensor(src.routes[0].receives, device=src.slots.device)
+    return torch.arange(len(receives), device=receives.device).repeat_interleave(receives)
+
+
+def choose_pulled(src: Gather, dst: Gather) -> Tensor:
+    """For each wanted source, whether its row travels. Other remote edges are summed at the source.
+
+    The edges from different peers share no vertex, so one matching serves all pairs of ranks.
+    """
+    remote = (src.slots >= src.own_rows).nonzero().view(-1)
+    if not len(remote):
+        return remote.bool()
+    sources = src.slots[remote] - src.own_rows
+    pairs = _owner_of_wanted(src)[sources].mul_(dst.own_rows).add_(dst.slots[remote])
+    destinations = kernels_for(pairs.device).distinct(pairs)[1].to(index_dtype(len(pairs)))
+    covering = covering_sources(sources.cpu().numpy(), destinations.cpu().numpy())
+    return torch.from_numpy(covering).to(pairs.device)
+
+
+def _sparse(rows: Tensor, cols: Tensor, weight: Tensor | None, shape: tuple[int, int]) -> Sparse:
+    """Entries whose row is -1 are left out."""
+    order = kernels_for(rows.device).group(rows, shape[0])
+    csr = Csr(order.ptr, cols.index_select(0, order.col).to(index_dtype(shape[1])))
+    return Sparse(csr, None if weight is None else weight.index_select(0, order.col))
+
+
+def _transposed(matrix: Sparse, columns: int) -> Sparse:
+    csr = matrix.csr
+    return _sparse(csr.col, csr.row_of_entries(), matrix.weight, (columns, csr.rows))
+
+
+class Matrix(Operator):
+    """Building is collective. `weight` is per edge; `diagonal` replaces the graph's self loops."""
+
+    @operation("plan")
+    def __init__(
+        self,
+        src: Gather,
+        dst: Gather,
+        pulled: Tensor,
+        weight: Tensor | None,
+        diagonal: Tensor | None = None,
+    ) -> None:
+        group = src.mesh._graph
+        dtype = None if weight is None else weight.dtype
+        call = header("planning an aggregation", graph=src.number, weights=dtype)
+        super().__init__(src.mesh, group.agree(call))
+        self._sources = src.own_rows
+        route, self._reverse, send, remote = self._crossing(src, dst, pulled, weight)
+        rows, cols = dst.slots.masked_fill(src.slots >= src.own_rows, -1), src.slots
+        if diagonal is not None and weight is not None:
+            nodes = torch.arange(dst.own_rows, dtype=rows.dtype, device=rows.device)
+            rows = torch.cat([rows.masked_fill_(rows == cols, -1), nodes])
+            cols, weight = torch.cat([cols, nodes]), torch.cat([weight, diagonal])
+        own = _sparse(rows, cols, weight, (dst.own_rows, src.own_rows))
+        self._forward = Sum(route, send, own, remote)
+
+    def stage(self, transposed: bool) -> Sum:
+        return self._backward if transposed else self._forward
+
+    @functools.cached_property
+    def _backward(self) -> Sum:
+        route, send, own, remote = self._forward
+        return Sum(
+            self._reverse,
+            send=_transposed(remote, route.inbox_rows),
+            own=_transposed(own, self._sources),
+            remote=_transposed(send, self._sources),
+        )
+
+    def _crossing(
+        self, src: Gather, dst: Gather, pulled: Tensor, weight: Tensor | None
+    ) -> tuple[Route, Route, Sparse, Sparse]:
+        """Collective. Split the edges from other ranks into the sender's matrix and our own.
+
+        An inbox row is a pulled source or a pushed destination. The side that holds its edges
+        gets their weights, and the other side a single entry of 1.
+        """
+        group, nodes = self.mesh._graph, dst.own_rows
+        edges = (src.slots >= src.own_rows).nonzero().view(-1)
+        wanted, target = src.slots[edges] - src.own_rows, dst.slots[edges].long()
+        source, pull = src.wanted[wanted].long(), pulled[wanted]
+        stride = nodes + (int(source.max()) + 1 if len(source) else 1)
+        keys = _owner_of_wanted(src)[wanted].mul_(stride)
+        keys, row = self._kernels.distinct(keys.add_(torch.where(pull, source + nodes, target)))
+        peer, node, every = (
+            keys // stride,
+            keys % stride,
+            torch.arange(len(keys), device=row.device),
+        )
+        receives = torch.bincount(peer, minlength=group.size)
+        route, reverse = Route._negotiate(group, receives.tolist())
+
+        def entries(mine: Tensor, ends: Tensor, lone: Tensor, end: Tensor) -> list[Tensor]:
+            mine = mine.nonzero().view(-1)
+            parts = [torch.cat([row[mine], every[lone]]), torch.cat([ends[mine], end[lone]])]
+            if weight is not None:
+                parts.append(torch.cat([weight[edges[mine]], weight.new_ones(int(lone.sum()))]))
+            return parts
+
+        rows, cols, *values = entries(pull, target, node < nodes, node)
+        remote = _sparse(cols, rows, values[0] if values else None, (nodes, len(keys)))
+
+        rows, cols, *values = entries(~pull, source, node >= nodes, node - nodes)
+        order = self._kernels.group(rows, len(keys))
+        lengths = order.ptr.diff()
+        counts = order.ptr[torch.cat([receives.new_zeros(1), receives.cumsum(0)])].diff().tolist()
+        arriving = group.swap(counts)
+        lengths = group.all_to_all(lengths, route.receives, route.sends)
+        cols, *values = (
+            group.all_to_all(part.index_select(0, order.col), counts, arriving)
+            for part in (cols.to(src.wanted.dtype), *values)
+        )
+        ptr = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+        return route, reverse, Sparse(Csr(ptr, cols), *values), remote

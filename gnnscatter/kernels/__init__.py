@@ -1,0 +1,16 @@
+"""Internal: the local kernels of each kind of device."""
+
+import functools
+import importlib
+
+import torch
+
+from ._interface import ACCUMULATOR, Combine, Csr, Kernels, Term, Ties, index_dtype
+
+__all__ = ["ACCUMULATOR", "Combine", "Csr", "Kernels", "Term", "Ties", "index_dtype", "kernels_for"]
+
+
+@functools.cache
+def kernels_for(device: torch.device) -> Kernels:
+    """Import on first use, so that a CPU job loads nothing of CUDA."""
+    return importlib.import_module(f"{__name__}.{device.type}")

@@ -1,0 +1,122 @@
+"""What the operations ask of a device: a few kernels on local, contiguous rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+Combine = Literal["sum", "max", "min"]
+
+# The type that each type of row is summed in. Partial sums travel in it too.
+ACCUMULATOR = {
+    torch.float64: torch.float64,
+    torch.float32: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.float16: torch.float32,
+    torch.int64: torch.int64,
+}
+
+
+def index_dtype(bound: int) -> torch.dtype:
+    """The narrowest index type for values below `bound`."""
+    return torch.int32 if bound < 2**31 else torch.int64
+
+
+@dataclass(eq=False)
+class Csr:
+    """A sparse pattern: row r has the entries `col[ptr[r]:ptr[r + 1]]`.
+
+    `ptr` is int64 and starts at 0; `col` is int32 or int64. A pattern is never changed, so a
+    device may keep what it derives from one in `memo`.
+    """
+
+    ptr: Tensor
+    col: Tensor
+    memo: object = None
+
+    def __post_init__(self) -> None:
+        self.rows, self.entries = len(self.ptr) - 1, len(self.col)
+        self.addresses = (self.ptr.data_ptr(), self.col.data_ptr())
+
+    def row_of_entries(self) -> Tensor:
+        rows = torch.arange(self.rows, dtype=index_dtype(self.rows), device=self.col.device)
+        return rows.repeat_interleave(self.ptr.diff(), output_size=self.entries)
+
+
+class Term(NamedTuple):
+    """A sparse matrix and the rows that it multiplies.
+
+    `weight` is None (all ones), `[entries]` or `[entries, heads]`, in the accumulator's type. Each
+    head scales its own equal share of a row's width.
+    """
+
+    csr: Csr
+    weight: Tensor | None
+    rows: Tensor
+
+
+class Ties(NamedTuple):
+    """Marks the messages that a max or min chose: `weight[e, h] * x[u, f] == y[v, f]`.
+
+    `weight` is in the order of the entries of the pattern that it is used with. Two NaNs count as
+    equal. All three have one type, float32 or float64.
+    """
+
+    x: Tensor
+    weight: Tensor | None
+    y: Tensor
+
+
+class Kernels(Protocol):
+    """Every tensor is contiguous and on one device; rows are `[count, ...]`, read as flat rows.
+
+    Results depend on the arguments alone: never on timing or on the number of threads.
+    """
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Uninitialised memory that no live tensor shares."""
+
+    def gather(self, out: Tensor, slots: Tensor, rows: Tensor, more: Tensor | None = None) -> None:
+        """`out[i] = cat([rows, more])[slots[i]]`, or zeros where `slots[i]` is -1. Any dtype."""
+
+    def reduce(
+        self,
+        out: Tensor,
+        terms: Sequence[Term],
+        combine: Combine = "sum",
+        *,
+        first: int = 0,
+        start: Tensor | None = None,
+        divisor: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> None:
+        """`out[i] = (start[i] + the entries of row first + i of each term) / divisor[i] + bias`.
+
+        There are one or two terms, combined in order. The first term's rows and `out` have any
+        types with the same ACCUMULATOR; all other operands have that type. `start` may be `out`.
+        Max and min take no `start`, propagate NaN, and give 0 for a row with no entries.
+        """
+
+    def tied_sum(self, out: Tensor, term: Term, ties: Ties, transposed: bool) -> None:
+        """As `reduce` with one term, but only over the elements that `ties` marks.
+
+        The pattern's rows are destinations (rows of `ties.y`), or sources if `transposed`.
+        """
+
+    def edge_dot(
+        self, out: Tensor, csr: Csr, at_rows: Tensor, at_cols: Tensor, ties: Ties | None = None
+    ) -> None:
+        """`out[e, h] = <at_rows[r, h], at_cols[col[e], h]>` for each entry e of each row r.
+
+        One type, float32 or float64. With `ties`, only marked elements count.
+        """
+
+    def group(self, keys: Tensor, count: int) -> Csr:
+        """Row k lists, in ascending order, the positions where `keys` is k. -1 is left out."""
+
+    def distinct(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The distinct ids in ascending order, and the place of each id among them; int64."""

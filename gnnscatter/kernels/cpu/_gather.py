@@ -1,0 +1,57 @@
+"""Copying rows by index, whatever their type."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ._launch import Kernel, compiled, run, type_name
+from ._llvm import LINE, copy_chunk, fence, pointer, prefetch
+
+_STREAM_BYTES = 1 << 23
+_LINES_AHEAD = 64
+_ZEROS = torch.zeros(LINE, dtype=torch.uint8, device="cpu")
+_ZERO_ADDRESS = _ZEROS.data_ptr()
+
+
+@functools.cache
+def _variant(index_dtype: torch.dtype, chunk: int, stream: bool) -> Kernel:
+    index = type_name(index_dtype)
+
+    def gather(begin, end, size, out, slots, rows, count, more, zeros):  # type: ignore[no-untyped-def]
+        slot_of = pointer(slots, index)
+        ahead = max(_LINES_AHEAD * LINE // max(size, 2 * LINE), 1)
+        more -= count * size
+        for i in range(begin, end):
+            slot = slot_of[min(i + ahead, end - 1)]
+            coming = (rows if slot < count else more) + slot * size
+            for line in range(coming & -LINE, coming + min(size, _LINES_AHEAD * LINE), LINE):
+                prefetch(line)
+            slot, target = slot_of[i], out + i * size
+            source, moving = (rows if slot < count else more) + slot * size, 1
+            if slot < 0:
+                source, moving = zeros, 0
+            at = 0
+            while at < size - chunk:
+                copy_chunk(target + at, source + at * moving, chunk, stream)
+                at += chunk
+            at = size - chunk  # the last chunk may overlap the one before
+            copy_chunk(target + at, source + at * moving, chunk, stream)
+        if stream:
+            fence()
+
+    return compiled(gather, index, chunk, stream)
+
+
+def gather(out: Tensor, slots: Tensor, rows: Tensor, more: Tensor | None = None) -> None:
+    total = out.nbytes
+    if not total:
+        return
+    count, address = out.shape[0], out.data_ptr()
+    size = total // count
+    stream = total >= _STREAM_BYTES and (address | size) % 16 == 0
+    aligned = address | size | LINE
+    chunk = aligned & -aligned if stream else min(LINE, 1 << (size.bit_length() - 1))
+    extra = 0 if more is None else more.data_ptr()
+    args = (size, address, slots.data_ptr(), rows.data_ptr(), rows.shape[0], extra, _ZERO_ADDRESS)
+    run(_variant(slots.dtype, chunk, stream), 0, count, total // 4, None, args)

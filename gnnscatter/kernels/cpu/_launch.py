@@ -1,0 +1,76 @@
+"""Compiling a kernel's variants, and running one on torch's number of threads."""
+
+import functools
+import os
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+
+from .._interface import Csr
+
+Kernel = Callable[..., None]
+
+# Below this many elements a call is over before a second thread has woken.
+_WORK_PER_THREAD = 1 << 18
+# Numba notices a change in a kernel's own file only, and kernels inline the intrinsics.
+_INTRINSICS = zlib.crc32(Path(__file__).with_name("_llvm.py").read_bytes())
+
+
+def compiled(function: Callable[..., Any], *variant: object) -> Any:
+    """Compile a function of int64 arguments (counts and addresses), or load it from disk.
+
+    Each variant gets a cache file of its own. Numba numbers the variants within one file without a
+    lock, so ranks that compile different ones at once could load each other's code.
+    """
+    function.__qualname__ = "_".join(map(str, (function.__name__, *variant, _INTRINSICS)))
+    signature = (numba.int64,) * function.__code__.co_argcount
+    jit = numba.njit([signature], cache=True, nogil=True, error_model="numpy")
+    # The entry point skips the dispatcher's type matching.
+    return jit(function).overloads[signature].entry_point
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def _workers(count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, thread_name_prefix="gnnscatter")
+
+
+os.register_at_fork(after_in_child=_workers.cache_clear)
+
+
+def run(
+    kernel: Kernel, first: int, last: int, work: int, csr: Csr | None, args: tuple[int, ...]
+) -> None:
+    """Call `kernel(begin, end, *args)` over the rows `first` to `last`.
+
+    Threads take whole rows, in ranges with about equal numbers of the entries of `csr`.
+    """
+    if work < 2 * _WORK_PER_THREAD or torch.get_num_threads() == 1:
+        kernel(first, last, *args)
+        return
+    threads = min(torch.get_num_threads(), work // _WORK_PER_THREAD)
+    cuts = np.linspace(first, last, 4 * threads + 1).astype(np.int64)
+    if csr is not None:
+        ptr = csr.ptr.numpy()[first : last + 1]
+        cuts = np.union1d(cuts, first + ptr.searchsorted(np.linspace(ptr[0], ptr[-1], len(cuts))))
+    ranges = iter(list(pairwise(cuts.tolist())))
+
+    def drain() -> None:
+        for begin, end in ranges:
+            kernel(begin, end, *args)
+
+    helpers = [_workers(torch.get_num_threads() - 1).submit(drain) for _ in range(threads - 1)]
+    try:
+        drain()
+    finally:
+        wait(helpers)  # even on Ctrl-C: they write to memory that the caller is about to free

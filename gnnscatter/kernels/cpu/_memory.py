@@ -1,0 +1,52 @@
+"""Large outputs, on huge pages and recycled.
+
+A fresh 64 MiB tensor costs several times more in page faults than in the work that fills it. A
+mapping comes back here only when the last tensor on it is gone, so results never alias.
+"""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections import deque
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_SMALLEST, _HUGE_PAGE = 1 << 20, 1 << 21
+_MOST_IDLE = 16
+
+
+class _Pool:
+    """Idle mappings. Idle and live ones together never exceed the peak of the live ones."""
+
+    def __init__(self) -> None:
+        # A tensor may die on any thread at any moment; a deque's operations are atomic.
+        self.idle: deque[mmap.mmap] = deque(maxlen=_MOST_IDLE)
+
+    def take(self, size: int) -> mmap.mmap:
+        for block in sorted(self.idle.copy(), key=len):
+            if size <= len(block) <= 2 * size:
+                with contextlib.suppress(ValueError):
+                    self.idle.remove(block)
+                    return block
+        block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(AttributeError, OSError):  # a hint, and only Linux takes it
+            block.madvise(mmap.MADV_HUGEPAGE)
+        return block
+
+
+_pool = _Pool()
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALLEST:
+        return torch.empty(shape, dtype=dtype, device=device)
+    block = _pool.take(-(-size // _HUGE_PAGE) * _HUGE_PAGE)
+    holder = np.frombuffer(block, np.uint8, size)
+    weakref.finalize(holder, _pool.idle.append, block).atexit = False
+    # Not a view of the bytes: autograd forbids changing a custom function's view in place.
+    storage = torch.from_numpy(holder).untyped_storage()
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)

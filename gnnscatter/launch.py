@@ -1,0 +1,144 @@
+"""Starting the ranks of a job on this machine."""
+
+import contextlib
+import math
+import os
+import pickle
+import signal
+import socket
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+from .errors import RankFailure
+from .mesh import _START_SECONDS, _cores, _leave, init, shutdown
+
+__all__ = ["spawn"]
+
+_T = TypeVar("_T")
+_GRACE_SECONDS = 3.0  # for the other ranks to report, after one has failed
+
+
+def spawn(
+    fn: Callable[..., _T],
+    nprocs: int,
+    *args: Any,
+    deadline: float | None = None,
+    **init_options: Any,
+) -> list[_T]:
+    """Run `fn(mesh, *args)` on `nprocs` new ranks, and return their results in rank order.
+
+    Not collective: call it from one process, under `if __name__ == "__main__":`. `fn`, `args` and
+    the results must be picklable. The ranks share the cores, unless OMP_NUM_THREADS is set.
+
+    If a rank raises, the others are ended and its exception is raised here with its traceback.
+
+    Args:
+        deadline: seconds that the whole job may take. With or without it, once one rank has
+            returned the others have the job's `timeout` to follow.
+        init_options: passed to `gs.init`.
+    """
+    if not isinstance(nprocs, int) or nprocs < 1:
+        raise ValueError(f"nprocs must be a positive integer, but is {nprocs!r}")
+    job = pickle.dumps((fn, args, init_options))  # by value: torch's pickler would share tensors
+    ends_at = time.monotonic() + (math.inf if deadline is None else deadline)
+    listener = socket.create_server(("127.0.0.1", 0))  # held from here on, so nobody can take it
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        "127.0.0.1",
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    pipes = [mp.Pipe(duplex=False) for _ in range(nprocs)]
+    writers = [writer for _, writer in pipes]
+    context = mp.start_processes(_run_rank, (writers, port, job), nprocs, join=False)
+    grace = 0.0
+    try:
+        for writer in writers:
+            writer.close()
+        readers = {reader: rank for rank, (reader, _) in enumerate(pipes)}
+        results = _collect(readers, context.processes, ends_at, init_options.get("timeout", 600.0))
+        grace = _START_SECONDS
+    finally:
+        for process in context.processes:
+            process.join(grace)
+            process.kill()
+            process.join()
+        del store
+    return results
+
+
+def _collect(
+    readers: dict[Connection, int], processes: list[Any], ends_at: float, timeout: float
+) -> list[Any]:
+    results: dict[int, Any] = {}
+    errors: list[BaseException] = []
+    while readers and (left := ends_at - time.monotonic()) > 0:
+        ready = wait(list(readers), min(left, 1.0))
+        # A dead rank's children may hold its pipe open.
+        dead = [r for r, rank in readers.items() if not processes[rank].is_alive()]
+        for reader in [r for r in readers if r in ready or r in dead]:
+            rank = readers.pop(reader)
+            outcome = None
+            with contextlib.suppress(EOFError, OSError), reader:
+                outcome = pickle.loads(reader.recv_bytes()) if reader.poll() else None
+            if outcome is None:
+                processes[rank].join(_GRACE_SECONDS)
+                code = processes[rank].exitcode or 0
+                how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"code {code}"
+                errors.insert(0, RankFailure(f"rank {rank} died with {how}"))
+            elif outcome[0]:
+                results[rank] = outcome[1]
+            else:
+                errors.append(outcome[1])
+            ends_at = min(ends_at, time.monotonic() + (_GRACE_SECONDS if errors else timeout))
+    if errors:  # the others' RankFailure is only the echo of the cause
+        raise min(errors, key=lambda error: isinstance(error, RankFailure))
+    if readers:
+        late = ", ".join(f"rank {rank}" for rank in readers.values())
+        raise RankFailure(f"{late} did not finish in time; raise spawn's deadline or timeout")
+    return [results[rank] for rank in sorted(results)]
+
+
+def _run_rank(rank: int, writers: list[Connection], port: int, job: bytes) -> None:
+    size, pipe = len(writers), writers.pop(rank)
+    for other in writers:
+        other.close()
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(size),
+        LOCAL_WORLD_SIZE=str(size),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+        TORCHELASTIC_USE_AGENT_STORE="True",  # the launcher holds the store, as under torchrun
+    )
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(len(_cores()[1]) // size, 1))
+    try:
+        fn, args, options = pickle.loads(job)
+        report = pickle.dumps((True, fn(init(**options), *args)))
+    except BaseException as error:
+        pipe.send_bytes(_pickled_error(error, rank))
+        _leave()
+    else:
+        pipe.send_bytes(report)
+        shutdown()
+
+
+def _pickled_error(error: BaseException, rank: int) -> bytes:
+    trace = f"Raised on rank {rank}:\n{traceback.format_exc()}"
+    try:
+        error = pickle.loads(pickle.dumps(error))
+    except Exception:
+        error = RuntimeError(f"{type(error).__name__}: {error}")
+    error.add_note(trace)
+    return pickle.dumps((False, error))

@@ -1,0 +1,257 @@
+"""The job: a data x graph grid of ranks."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import itertools
+import math
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from .control import Group, Links, Profile, World, header
+from .control._connect import connect, gather_objects, network
+from .errors import CollectiveMismatch
+from .transport._courier import BACKENDS, Courier
+from .transport._interface import Unavailable
+
+__all__ = ["Mesh", "init", "profile", "shutdown"]
+
+_START_SECONDS = 60.0  # a short timeout must still leave the slowest rank time to import torch
+_current: Mesh | None = None
+_jobs = itertools.count()
+
+
+class Mesh:
+    """This rank's place in the job, made by `gs.init`. Reading an attribute is not collective.
+
+    Attributes:
+        rank, size: in the whole job. `rank == data_rank * graph_size + graph_rank`.
+        graph_rank, graph_size, graph_group: among the ranks that share one graph.
+        data_rank, data_size, data_group: among the replicas.
+        device: where this rank's rows live.
+    """
+
+    def __init__(self, world: World, graph: Group, data: Group, courier: Courier) -> None:
+        self._world, self._graph, self._data, self._courier = world, graph, data, courier
+        self._cleanup = contextlib.ExitStack()
+        self.rank, self.size, self.device = world.rank, world.size, world.device
+        self.graph_rank, self.graph_size = graph.rank, graph.size
+        self.data_rank, self.data_size = data.rank, data.size
+        self.graph_group, self.data_group = graph.process_group, data.process_group
+
+    @property
+    def backend(self) -> str:
+        """The transport that this rank's graph group uses."""
+        return self._courier.backend
+
+    @functools.cached_property
+    def device_mesh(self) -> DeviceMesh:
+        """The same grid as torch's DeviceMesh, with the dimensions "data" and "graph"."""
+        return DeviceMesh.from_group(
+            [self.data_group, self.graph_group],
+            self.device.type,
+            torch.arange(self.size).view(self.data_size, self.graph_size),
+            mesh_dim_names=("data", "graph"),
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Mesh(rank={self.rank}, data_size={self.data_size}, graph_size={self.graph_size}, "
+            f"backend={self.backend!r}, device={str(self.device)!r})"
+        )
+
+
+def init(
+    graph_parallel: int | None = None,
+    backend: str = "auto",
+    device: str | torch.device = "auto",
+    timeout: float = 600.0,
+) -> Mesh:
+    """Join the job. Collective over all ranks.
+
+    Adopts the default process group if there is one, else reads torchrun's environment, else makes
+    a job of one rank.
+
+    Args:
+        graph_parallel: the number of ranks that share one graph. Default: all.
+        backend: the transport. One asked for by name runs or raises; "auto" takes the fastest that
+            works.
+        device: "cpu", "cuda" (this rank's card), a numbered card, or "auto" for CUDA if present.
+        timeout: how many seconds a rank waits for another before all raise `RankFailure`.
+    """
+    global _current
+    if _current is not None:
+        raise RuntimeError("gs.init() was called twice; call gs.shutdown() before starting anew")
+    where, problem = torch.device("cpu"), None
+    try:
+        where = _checked_device(device)
+        _check_options(backend, timeout)
+    except ValueError as error:  # join first, so that all ranks can raise it
+        problem, timeout = str(error), _START_SECONDS
+    patience = timedelta(seconds=max(timeout, _START_SECONDS))
+    with contextlib.ExitStack() as cleanup:
+        if not dist.is_initialized():
+            store, rank, size = _rendezvous(os.environ.get("MASTER_PORT"))
+            job = f"gnnscatter/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_jobs)}"
+            store, library = dist.PrefixStore(job, store), _library(where)
+            dist.init_process_group(library, None, patience, size, rank, store)
+            cleanup.callback(_destroy, None)
+
+        def new_group(ranks: list[list[int]], library: str) -> Any:
+            group = dist.new_subgroups_by_enumeration(ranks, patience, library)[0]
+            cleanup.callback(_destroy, group)
+            return group
+
+        rank, size = dist.get_rank(), dist.get_world_size()
+        everyone = new_group([list(range(size))], "gloo")
+        options = (size if graph_parallel is None else graph_parallel, backend, where.type)
+        mine = (problem, options, network(), _cores(), _library(where))
+        problems, asked, networks, cores, libraries = zip(
+            *gather_objects(mine, everyone), strict=True
+        )
+        columns = _agreed_graph_size(problems, asked)
+        links = Links(rank, connect(everyone, networks, patience.total_seconds()), timeout)
+        cleanup.callback(links.close)
+
+        library = libraries[0] if len(set(libraries)) == 1 else "gloo"
+        grid = torch.arange(size, device="cpu").view(-1, columns)
+        graph = Group("graph", new_group(grid.tolist(), library), links, where)
+        data = Group("data", new_group(grid.T.tolist(), library), links, where)
+        whole = everyone if library == "gloo" else new_group([list(range(size))], library)
+        world = World(whole, graph, data)
+        neighbours = [cpus for host, cpus in cores if host == cores[rank][0]]
+        spin = len(neighbours) <= len(set().union(*neighbours))
+        one_host = len({networks[peer] for peer in graph.ranks}) == 1
+        refusal = None
+        try:
+            courier = Courier(graph, backend, one_host, spin)
+            cleanup.callback(courier.close)
+        except Unavailable as error:
+            refusal = str(error)
+        if refusal := next(filter(None, data.share(refusal)), None):
+            links.leave(linger=True)
+            raise RuntimeError(refusal)
+        _current = Mesh(world, graph, data, courier)
+        _current._cleanup = cleanup.pop_all()
+    return _current
+
+
+def shutdown() -> None:
+    """Leave the job and release what `init` made. Collective over all ranks.
+
+    It waits for the other ranks, at most for the timeout, and not at all after a failure. An
+    adopted process group stays. Without a job it does nothing.
+    """
+    _leave(linger=True)
+
+
+def profile() -> Profile:
+    """Count calls, traffic and time per operation within a `with` block. Not collective.
+
+    Example:
+        >>> with gs.profile() as profile:
+        ...     step()
+        >>> profile.records           # this rank's
+        >>> print(profile.summary())  # collective: all ranks'
+    """
+
+    def gather(records: list[tuple]) -> list[list[tuple]]:
+        world = _mesh()._world
+        world.agree(header("profile.summary"))
+        return world.share(records)
+
+    return Profile(gather)
+
+
+def _mesh() -> Mesh:
+    if _current is None:
+        raise RuntimeError("there is no job: call gs.init() first, also for a single process")
+    return _current
+
+
+@atexit.register
+def _leave(linger: bool = False) -> None:
+    global _current
+    mesh, _current = _current, None
+    if mesh is not None:
+        with mesh._cleanup:
+            mesh._graph.links.leave(linger)
+
+
+def _destroy(group: dist.ProcessGroup | None) -> None:
+    if dist.is_initialized():  # the user may have destroyed them all already
+        dist.destroy_process_group(group)
+
+
+@functools.cache
+def _rendezvous(port: str | None) -> tuple[dist.Store, int, int]:
+    """Kept for the process's life: a store that rank 0 opened anew would race with the old one."""
+    if port is None or "RANK" not in os.environ:
+        return dist.HashStore(), 0, 1
+    return next(dist.rendezvous("env://", timeout=timedelta(seconds=600)))
+
+
+def _cores() -> tuple[str, set[int]]:
+    affinity = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))
+    return socket.gethostname(), set(affinity(0))
+
+
+def _library(device: torch.device) -> str:
+    """NCCL refuses ranks that share a card."""
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    own_card = device.type == "cuda" and local_ranks <= torch.cuda.device_count()
+    return "cpu:gloo,cuda:nccl" if own_card else "gloo"
+
+
+def _checked_device(device: str | torch.device) -> torch.device:
+    name = str(device)
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name in ("cpu", "cpu:0"):
+        return torch.device("cpu")
+    cards = [f"cuda:{card}" for card in range(torch.cuda.device_count())]
+    if name == "cuda" and cards:
+        name = cards[int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) % len(cards)]
+    if name not in cards:
+        raise ValueError(
+            f'device must be "auto", "cpu" or a CUDA device that torch sees ({len(cards)} here), '
+            f'but is {name!r}; use device="auto"'
+        )
+    torch.cuda.set_device(name)
+    return torch.device(name)
+
+
+def _check_options(backend: str, timeout: float) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, but is {backend!r}")
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise ValueError(
+            f"timeout must be a positive, finite number of seconds, but is {timeout!r}"
+        )
+
+
+def _agreed_graph_size(problems: tuple[str | None, ...], asked: tuple[tuple, ...]) -> int:
+    if problem := next(filter(None, problems), None):
+        raise ValueError(problem)
+    for rank, options in enumerate(asked):
+        if options != asked[0]:
+            raise CollectiveMismatch(
+                "all ranks must pass gs.init the same graph_parallel, backend and kind of device, "
+                f"but rank 0 has {asked[0]} and rank {rank} has {options}"
+            )
+    size, columns = len(asked), asked[0][0]
+    if not isinstance(columns, int) or columns < 1 or size % columns:
+        divisors = [n for n in range(1, size + 1) if size % n == 0]
+        raise ValueError(
+            f"graph_parallel must divide the job's {size} ranks, but is {columns!r}; "
+            f"use one of {divisors}"
+        )
+    return columns

@@ -1,0 +1,5 @@
+"""Layers that run on a DistGraph."""
+
+from ._gcn import GCNConv
+
+__all__ = ["GCNConv"]

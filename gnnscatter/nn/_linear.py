@@ -1,0 +1,38 @@
+"""A dense layer over many rows, whose large results come from the recycled outputs."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..kernels import kernels_for
+
+_FEW_ROWS = 4096
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        out = kernels_for(x.device).empty((len(x), len(weight)), x.dtype, x.device)
+        if bias is None:
+            return torch.mm(x, weight.T, out=out)
+        return torch.addmm(bias, x, weight.T, out=out)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        return (
+            linear(grad, weight.T) if for_x else None,
+            grad.T @ x if for_weight else None,
+            grad.sum(0) if for_bias else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. CUDA has a caching allocator of its own."""
+    if not x.is_cpu or x.dim() != 2 or len(x) < _FEW_ROWS or torch.is_autocast_enabled("cpu"):
+        return F.linear(x, weight, bias)
+    return _Linear.apply(x, weight, bias)

@@ -1,0 +1,42 @@
+"""Which rank holds which rows."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+__all__ = ["Partition"]
+
+
+@dataclass(frozen=True, init=False)
+class Partition:
+    """Consecutive ranges of rows: rank r holds `offsets[r]` up to `offsets[r + 1]`. Not collective.
+
+    Example:
+        >>> Partition([3, 0, 2]).offsets
+        (0, 3, 3, 5)
+    """
+
+    sizes: tuple[int, ...]
+    offsets: tuple[int, ...] = field(repr=False, compare=False)
+    total: int = field(repr=False, compare=False)
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        try:
+            counts = tuple(map(operator.index, sizes))
+        except TypeError:
+            raise TypeError(f"sizes must be integers, one per rank, but are {sizes!r}") from None
+        if not counts or min(counts) < 0:
+            raise ValueError(f"sizes must give each rank 0 or more rows, but are {list(counts)}")
+        object.__setattr__(self, "sizes", counts)
+        object.__setattr__(self, "offsets", tuple(accumulate(counts, initial=0)))
+        object.__setattr__(self, "total", sum(counts))
+
+    @classmethod
+    def even(cls, total: int, parts: int) -> Partition:
+        """Equal ranges; the first `total % parts` get one row more. Not collective."""
+        if total < 0 or parts < 1:
+            raise ValueError(f"need total >= 0 and parts >= 1, but got {total} and {parts}")
+        return cls(total // parts + (part < total % parts) for part in range(parts))

@@ -1,0 +1,149 @@
+"""Rows that are spread over a graph group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ._checks import check_dim, check_partition, check_rows, check_tensor
+from .control import header, operation
+from .mesh import _mesh
+from .partition import Partition
+from .plan import Plan
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+__all__ = ["DistTensor"]
+
+
+class DistTensor:
+    """This rank's rows of a tensor, together with the partition. A record, not a Tensor.
+
+    Without `partition` the constructor is collective over the graph group, and finds the sizes.
+
+    Attributes:
+        local: this rank's rows.
+        partition: how many rows each rank holds.
+        dim: the dimension that is partitioned.
+    """
+
+    def __init__(self, local: Tensor, partition: Partition | None = None, dim: int = 0) -> None:
+        group = _mesh()._graph
+        with group.checking():
+            dim = check_dim("local", check_tensor("local", local), dim)
+            if partition is not None:
+                rows = check_partition(partition, group).sizes[group.rank]
+                check_rows("local", local, dim, rows, "as the partition says")
+        if partition is None:
+            rest = (*local.shape[:dim], *local.shape[dim + 1 :])
+            group.agree(header("DistTensor", dim=dim, dtype=local.dtype, row_shape=rest))
+            partition = Partition(group.share(local.shape[dim]))
+        self.local, self.partition, self.dim = local, partition, dim
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the whole tensor. Not collective."""
+        shape = list(self.local.shape)
+        shape[self.dim] = self.partition.total
+        return torch.Size(shape)
+
+    def __repr__(self) -> str:
+        return f"DistTensor(shape={list(self.shape)}, partition={self.partition}, dim={self.dim})"
+
+    @classmethod
+    def from_global(
+        cls, tensor: Tensor, partition: Partition | None = None, dim: int = 0
+    ) -> DistTensor:
+        """Copy this rank's rows of `tensor`, which all ranks hold, to its device. Not collective.
+
+        The default partition is even.
+        """
+        group = _mesh()._graph
+        with group.checking():
+            total = tensor.shape[check_dim("tensor", check_tensor("tensor", tensor), dim)]
+            if partition is None:
+                partition = Partition.even(total, group.size)
+            _check_total(check_partition(partition, group), total)
+        rows = tensor.narrow(dim, partition.offsets[group.rank], partition.sizes[group.rank])
+        local = rows.to(group.device, copy=True, memory_format=torch.contiguous_format)
+        return cls(local, partition, dim)
+
+    def map(self, fn: Callable[[Tensor], Tensor]) -> DistTensor:
+        """Apply `fn`, which must keep the number of rows, to this rank's rows. Not collective."""
+        return DistTensor(fn(self.local), self.partition, self.dim)
+
+    @operation("DistTensor.full")
+    def full(self) -> Tensor:
+        """The whole tensor, on every rank. Collective over the graph group; differentiable."""
+        return self._take("DistTensor.full", torch.arange(self.partition.total))
+
+    @operation("DistTensor.repartition")
+    def repartition(self, partition: Partition) -> DistTensor:
+        """The same rows, split anew. Collective over the graph group; differentiable."""
+        group, op = _mesh()._graph, "DistTensor.repartition"
+        with group.checking():
+            _check_total(check_partition(partition, group), self.partition.total)
+        group.agree(header(op, to=partition.sizes))
+        index = torch.arange(*partition.offsets[group.rank : group.rank + 2])
+        return DistTensor(self._take(op, index), partition, self.dim)
+
+    def to_dtensor(self) -> DTensor:
+        """As torch's DTensor, sharded over the graph group. Collective over it; differentiable.
+
+        Rows move to the split that `Shard` assumes: on any other, its reductions are wrong.
+        """
+        from torch.distributed.tensor import DTensor, Shard
+
+        mesh, total = _mesh(), self.partition.total
+        chunk = -(-total // mesh.graph_size)
+        sizes = (min(max(total - rank * chunk, 0), chunk) for rank in range(mesh.graph_size))
+        local = self.repartition(Partition(sizes)).local
+        stride = torch.empty(self.shape, device="meta").stride()
+        return DTensor.from_local(
+            local, mesh.device_mesh["graph"], [Shard(self.dim)], shape=self.shape, stride=stride
+        )
+
+    @classmethod
+    def from_dtensor(cls, dtensor: DTensor) -> DistTensor:
+        """From a DTensor on `mesh.device_mesh["graph"]`. Collective over the graph group.
+
+        One that isn't sharded is sharded along dimension 0.
+        """
+        from torch.distributed.tensor import DTensor, Shard
+
+        group = _mesh()._graph
+        with group.checking():
+            if not isinstance(dtensor, DTensor):
+                raise TypeError(f"dtensor must be a DTensor, but is a {type(dtensor).__name__}")
+            if (ranks := dtensor.device_mesh.mesh.tolist()) != group.ranks:
+                raise ValueError(
+                    f"dtensor must live on the graph group's ranks {group.ranks}, but lives on "
+                    f'{ranks}; make it on mesh.device_mesh["graph"]'
+                )
+        (placement,) = dtensor.placements
+        group.agree(header("DistTensor.from_dtensor", placement=placement, shape=dtensor.shape))
+        dim = placement.dim if isinstance(placement, Shard) else 0
+        return cls(dtensor.redistribute(placements=[Shard(dim)]).to_local(), dim=dim)
+
+    def _take(self, op: str, index: Tensor) -> Tensor:
+        group = _mesh()._graph
+        with group.checking():
+            check_tensor("local", self.local, group.device)
+            rows = self.partition.sizes[group.rank]
+            check_rows("local", self.local, self.dim, rows, "as the partition says")
+        taken = Plan(index, self.partition)._gather.apply(
+            op, self.local.movedim(self.dim, 0), False
+        )
+        return taken.movedim(0, self.dim).contiguous() if self.dim else taken
+
+
+def _check_total(partition: Partition, total: int) -> None:
+    if partition.total != total:
+        raise ValueError(
+            f"the partition must cover the tensor's {total} rows, but its sizes "
+            f"{list(partition.sizes)} add up to {partition.total}"
+        )

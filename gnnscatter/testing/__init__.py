@@ -1,0 +1,5 @@
+"""Checks that users run on their own transports and models."""
+
+from ._conformance import check_transport
+
+__all__ = ["check_transport"]

@@ -1,0 +1,49 @@
+"""Choosing a graph group's transport, and running exchanges on it."""
+
+import math
+import warnings
+
+from ..control import Group, count_sent
+from ._interface import Outgoing, Route, Transport, Unavailable
+from ._torch import TorchTransport
+
+BACKENDS = ("auto", "shm", "torch")
+
+
+class Courier:
+    """Holds the transport. With `auto`, it moves to `torch` when a faster one cannot serve."""
+
+    transport: Transport
+
+    def __init__(self, group: Group, backend: str, one_host: bool, spin: bool) -> None:
+        self.group, self._auto = group, backend == "auto"
+        self._retired: list[Transport] = []
+        self.backend, self.transport = "torch", TorchTransport(group)
+        if backend == "shm" or (self._auto and group.device.type == "cpu"):
+            from ._shm import ShmTransport
+
+            try:
+                self.backend, self.transport = "shm", ShmTransport(group, spin)
+            except Unavailable as reason:
+                self._fall_back(reason, expected=not one_host)
+
+    def start(self, route: Route, outgoing: Outgoing) -> None:
+        try:
+            self.transport.start(route, outgoing)
+        except Unavailable as reason:
+            self._fall_back(reason, expected=False)
+            self.transport.start(route, outgoing)
+        rows = route.outbox_rows
+        count_sent(rows, rows * outgoing.dtype.itemsize * math.prod(outgoing.row_shape))
+
+    def close(self) -> None:
+        for transport in (self.transport, *self._retired):
+            transport.close()
+
+    def _fall_back(self, reason: Unavailable, expected: bool) -> None:
+        if not self._auto:
+            raise reason
+        self._retired.append(self.transport)  # its signals go on carrying the headers
+        self.backend, self.transport = "torch", TorchTransport(self.group)
+        if not expected and self.group.rank == 0:
+            warnings.warn(f'gnnscatter uses backend="torch" because {reason}', stacklevel=2)

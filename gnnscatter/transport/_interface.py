@@ -1,0 +1,89 @@
+"""The interface that every transport implements."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..control import Group
+
+
+@dataclass(eq=False)
+class Route:
+    """How many rows each rank of the group sends to each other one. No rank sends to itself.
+
+    A rank's outbox holds the rows that it sends, ordered by receiver. Its inbox holds the rows that
+    it receives, ordered by sender. Lists have one entry per rank of the group.
+    """
+
+    sends: list[int]
+    receives: list[int]
+    lands_at: list[int]  # the row of each peer's inbox where this rank's rows begin
+    leaves_from: list[int]  # the row of each peer's outbox where the rows for this rank begin
+    largest_inbox: int  # over the whole group, as is the next
+    largest_outbox: int
+
+    def __post_init__(self) -> None:
+        self.outbox_rows, self.inbox_rows = sum(self.sends), sum(self.receives)
+
+    @classmethod
+    def _negotiate(cls, group: Group, receives: list[int]) -> tuple[Route, Route]:
+        """Collective, after `agree`. The route that delivers `receives`, and its reverse."""
+        asked = zip(receives, accumulate(receives, initial=0), strict=False)
+        total = sum(receives)
+        sends, lands_at, inboxes = map(
+            list, zip(*group.swap([(*a, total) for a in asked]), strict=True)
+        )
+        starts = list(accumulate(sends, initial=0))
+        told = group.swap([(start, starts[-1]) for start in starts[:-1]])
+        leaves_from, outboxes = map(list, zip(*told, strict=True))
+        return (
+            cls(sends, receives, lands_at, leaves_from, max(inboxes), max(outboxes)),
+            cls(receives, sends, leaves_from, lands_at, max(outboxes), max(inboxes)),
+        )
+
+
+class Outgoing(NamedTuple):
+    """An outbox that doesn't exist yet, so that it can be produced where it is needed.
+
+    `write(out, first)` fills the contiguous `out` with the outbox's rows from row `first` on.
+    """
+
+    dtype: torch.dtype
+    row_shape: tuple[int, ...]
+    write: Callable[[Tensor, int], None]
+
+
+class Unavailable(RuntimeError):
+    """A transport cannot do what was asked. Raised on all ranks of the group, which stay in step."""
+
+
+class Transport(abc.ABC):
+    """Moves the rows of one exchange at a time: `start`, then `wait`. All methods are collective.
+
+    Before `start`, every rank has finished with the last inbox (on a GPU: has queued that work),
+    and all have agreed on the route, the dtype and the row shape.
+    """
+
+    #: Whether rows travel between `start` and `wait`, so that local work should be done there.
+    overlaps = True
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    @abc.abstractmethod
+    def start(self, route: Route, outgoing: Outgoing) -> None:
+        """Begin to deliver this rank's outbox."""
+
+    @abc.abstractmethod
+    def wait(self) -> Tensor:
+        """The contiguous inbox, `[route.inbox_rows, *row_shape]`. Valid until the next `start`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the transport holds. Must not wait for ranks if the job has failed."""

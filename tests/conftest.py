@@ -1,0 +1,34 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+from pool import Pool
+
+BACKENDS = os.environ.get("GNNSCATTER_TEST_BACKENDS", "shm,torch").split(",")
+
+
+@pytest.fixture(scope="session")
+def pool():
+    ranks = Pool()
+    yield ranks
+    ranks.close()
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def run(pool, backend):
+    """`run(fn, size, *args, **init_options)`, once per transport."""
+    return functools.partial(pool.run, backend=backend)
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real graphs, which are not part of the repository."""
+    if not (folder := os.environ.get("GNNSCATTER_DATA")):
+        pytest.skip("needs the real graphs: set GNNSCATTER_DATA to their folder")
+    return Path(folder)

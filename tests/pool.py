@@ -1,0 +1,111 @@
+"""Real rank processes that tests share, because starting torch is slow."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+import gnnscatter as gs
+
+# Processes forked from a server that has done the imports start in a fraction of a second.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    ["gnnscatter", "gnnscatter.kernels.cpu", "torch_geometric", "pytest"]
+)
+DEVICE = os.environ.get("GNNSCATTER_TEST_DEVICE", "cpu")
+
+
+def _serve(rank, pipe):
+    torch.set_num_threads(1)
+    os.environ["LOCAL_RANK"] = str(rank)
+    mesh = None
+    while True:
+        try:
+            job = pipe.recv_bytes()
+        except EOFError:
+            return
+        try:
+            start, fn, args = pickle.loads(job)
+            if start:
+                path, size, options = start
+                if mesh is not None:
+                    gs.shutdown()
+                    dist.destroy_process_group()
+                    mesh = None
+            if start and rank < size:
+                os.environ["LOCAL_WORLD_SIZE"] = str(size)
+                store, patience = dist.FileStore(path, size), timedelta(seconds=120)
+                dist.init_process_group("gloo", None, patience, size, rank, store)
+                mesh = gs.init(**options)
+            torch.manual_seed(0)
+            result = mesh and fn(mesh, *args)
+            reply = pickle.dumps((True, result, mesh and mesh._graph.links.failure is not None))
+        except BaseException:
+            reply = pickle.dumps((False, traceback.format_exc(), True))
+        pipe.send_bytes(reply)
+
+
+class Pool:
+    """`run(fn, size, *args, **init_options)` is `gs.spawn` on processes that stay.
+
+    `fn` is a module-level function. Every rank starts it with torch's seed at 0. The mesh is kept
+    from call to call while the size and options stay the same and it hasn't failed.
+    """
+
+    def __init__(self):
+        self.workers, self.job, self.jobs = [], None, 0
+        self.folder = tempfile.TemporaryDirectory()
+
+    def run(self, fn, size, *args, **options):
+        options = {"device": DEVICE, "timeout": 120.0} | options
+        while len(self.workers) < size:
+            ours, theirs = CONTEXT.Pipe()
+            process = CONTEXT.Process(target=_serve, args=(len(self.workers), theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self.workers.append((process, ours))
+        start = None
+        if self.job != (size, options):
+            self.jobs += 1
+            start = (f"{self.folder.name}/{self.jobs}", size, options)
+        # Ranks that sit a new job out must still leave the old one.
+        jobs = dict.fromkeys(range(len(self.workers) if start else size), (start, fn, args))
+        self.job = (size, options)
+        try:
+            replies = self._exchange(jobs)
+        except BaseException:
+            self.close()
+            raise
+        if any(broken for _, _, broken in replies.values()):
+            self.job = None
+        return [replies[rank][1] for rank in range(size)]
+
+    def _exchange(self, jobs):
+        for rank, job in jobs.items():
+            self.workers[rank][1].send_bytes(pickle.dumps(job))
+        waiting = {self.workers[rank][1]: rank for rank in jobs}
+        replies, errors, deadline = {}, [], time.monotonic() + 280
+        while waiting and (ready := wait(list(waiting), max(deadline - time.monotonic(), 0))):
+            for pipe in ready:
+                rank = waiting.pop(pipe)
+                replies[rank] = pickle.loads(pipe.recv_bytes())
+                if not replies[rank][0]:
+                    errors.append(f"rank {rank}: {replies[rank][1]}")
+                    deadline = min(deadline, time.monotonic() + 0.5)
+        assert not errors, "\n".join(errors)
+        assert not waiting, f"ranks {sorted(waiting.values())} hang"
+        return replies
+
+    def close(self):
+        for process, pipe in self.workers:
+            process.kill()
+            process.join()
+            pipe.close()
+        self.workers, self.job = [], None
