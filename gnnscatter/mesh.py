@@ -16,11 +16,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from ._checks import check_choice
 from .control import Group, Links, Profile, World, header
 from .control._connect import connect, gather_objects, network
 from .errors import CollectiveMismatch
-from .transport._courier import BACKENDS, Courier
+from .transport._courier import Courier
 from .transport._interface import Unavailable
+from .transport._registry import BUILT_IN, REGISTERED
 
 __all__ = ["Mesh", "init", "profile", "shutdown"]
 
@@ -230,8 +232,7 @@ def _checked_device(device: str | torch.device) -> torch.device:
 
 
 def _check_options(backend: str, timeout: float) -> None:
-    if backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, but is {backend!r}")
+    check_choice("backend", backend, (*BUILT_IN, *REGISTERED))
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise ValueError(
             f"timeout must be a positive, finite number of seconds, but is {timeout!r}"

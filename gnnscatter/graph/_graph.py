@@ -91,7 +91,7 @@ class DistGraph:
         edge_weight: Tensor | None = None,
         partitioner: Partitioner | tuple[Partitioner, Partitioner] = "balanced",
     ) -> DistGraph:
-        """Build from the whole edge list, the same on every rank. Collective over the graph group."""
+        """Build from the whole edge list, which all ranks pass. Collective over the group."""
         group = _mesh()._graph
         with group.checking():
             _checked(edge_index, num_nodes, edge_weight)

@@ -118,10 +118,10 @@ def checked_sources(
         return rows, dim
     shapes = [graph.src.shape, (*graph.src.shape, *rows.shape[dim + 1 : dim + 2])]
     if weight.shape not in shapes:
+        allowed = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
         raise ValueError(
-            f"edge_weight must have the shape {' or '.join(dict.fromkeys(str(list(s)) for s in shapes))}, "
-            f"a row for each of this rank's edges, but has {list(weight.shape)}; "
-            "select them with weight[graph.edge_ids]"
+            f"edge_weight must have the shape {allowed}, a row for each of this rank's edges, "
+            f"but has {list(weight.shape)}; select them with weight[graph.edge_ids]"
         )
     if weight.is_complex() or (weight.is_floating_point() and not rows.is_floating_point()):
         raise TypeError(

@@ -4,25 +4,29 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._checks import check_choice, check_count, check_index, check_partition, check_rows
-from .._operator import PLAIN, Finish
-from .._routing import Gather
+from ..comm._handle import Handle
 from ..control import INPUT_ERRORS, Group, header, operation
-from ..kernels import ACCUMULATOR
 from ..mesh import _mesh
 from ..partition import Partition
 from ..plan import _OUT_OF_RANGE, Plan
 from ..tensor import DistTensor
-from ._rows import REDUCTIONS, Rows, per_row, rewrap, rows_back, rows_first, summable, unwrap
+from ._rows import REDUCTIONS, rewrap, rows_back, rows_first, summable, unwrap
+from ._scatter import start_scatter
+from ._unplanned import fetch
 
 
 @operation("dist_gather")
 def dist_gather(
-    x: Rows, index: Tensor | Plan, *, dim: int = 0, out_of_range: str = "raise"
-) -> Rows:
+    x: Tensor | DistTensor,
+    index: Tensor | Plan,
+    *,
+    dim: int = 0,
+    out_of_range: str = "raise",
+    async_op: bool = False,
+) -> Any:
     """`y[i] = x[index[i]]`, over the rows of all ranks. Collective over the graph group.
 
     Args:
@@ -30,6 +34,8 @@ def dist_gather(
         index: global row numbers, `[E]`, or `[B, E]` with `dim=1`; -1 gives a row of zeros. A
             `Plan` saves working out the routes in every call.
         out_of_range: "raise" or "ignore", for an index that is a tensor.
+        async_op: return a handle whose `wait()` gives the result. Keep the rows as they are
+            until then.
 
     Returns:
         `[E, ...]` or `[B, E, ...]`, of the same kind as `x`.
@@ -49,23 +55,39 @@ def dist_gather(
             check_rows("x", rows, dim, index._rows, "as the plan's partition says")
     except INPUT_ERRORS as error:
         group.refuse(error)
-    if not isinstance(index, Plan):
-        group.agree(header("dist_gather", index="a tensor"))
-        index = Plan(index, Partition(group.share(rows.shape[dim])), out_of_range)
-    y = index._gather.apply("dist_gather", rows_first(rows, dim, index._samples), False)
-    return rewrap(x, rows_back(y, dim, index._samples, index.shape[-1]), index._entries, dim)
+    if isinstance(index, Plan):
+        plan = index
+    else:
+        group.agree(header("dist_gather", index="a tensor", index_dims=index.dim()))
+        sizes, entries = map(
+            Partition, zip(*group.share((rows.shape[dim], len(index))), strict=True)
+        )
+        if mesh._courier.transport.fetch is not None and index.dim() == 1:
+            y = rows_back(fetch(mesh, rows_first(rows, dim), index, sizes, out_of_range), dim)
+            result = rewrap(x, y, entries, dim)
+            return Handle(lambda: result, "dist_gather") if async_op else result
+        plan = Plan(index, sizes, out_of_range)
+    arrived = plan._gather.start("dist_gather", rows_first(rows, dim, plan._samples), False)
+
+    def finish() -> Any:
+        return rewrap(
+            x, rows_back(arrived(), dim, plan._samples, plan.shape[-1]), plan._entries, dim
+        )
+
+    return Handle(finish, "dist_gather") if async_op else finish()
 
 
 @operation("dist_scatter")
 def dist_scatter(
-    src: Rows,
+    src: Tensor | DistTensor,
     index: Tensor | Plan,
     dim_size: int | Partition | None = None,
     *,
     dim: int = 0,
     reduce: str = "sum",
     out_of_range: str = "raise",
-) -> Rows:
+    async_op: bool = False,
+) -> Any:
     """`y[r] = reduce(src[i] for index[i] == r)`, over all ranks. Collective over the graph group.
 
     A row that receives nothing is 0. Tied maxima and minima share the gradient equally, and NaN
@@ -77,6 +99,8 @@ def dist_scatter(
         dim_size: the result's global row count, split evenly, or its `Partition`. A plan knows it.
         reduce: "sum", "mean", "max" or "min".
         out_of_range: "raise" or "ignore", for an index that is a tensor.
+        async_op: return a handle whose `wait()` gives the result. Keep the rows as they are
+            until then.
 
     Returns:
         This rank's rows of the result, of the same kind as `src`.
@@ -87,8 +111,18 @@ def dist_scatter(
         tensor([2])  # on rank 0; tensor([4]) on rank 1
     """
     rows, dim, plan = planned_entries(src, index, dim_size, dim, out_of_range, reduce)
-    y = scatter("dist_scatter", rows_first(rows, dim, plan._samples), plan, reduce)
-    return rewrap(src, rows_back(y, dim, plan._samples, plan._rows), plan.partition, dim)
+    arrived = start_scatter(
+        "dist_scatter", summable(rows_first(rows, dim, plan._samples)), plan, reduce
+    )
+
+    def finish() -> Any:
+        y = arrived()
+        y = rows_back(
+            y if y.dtype is rows.dtype else y.to(rows.dtype), dim, plan._samples, plan._rows
+        )
+        return rewrap(src, y, plan.partition, dim)
+
+    return Handle(finish, "dist_scatter") if async_op else finish()
 
 
 def planned_entries(
@@ -118,49 +152,6 @@ def planned_entries(
     except INPUT_ERRORS as error:
         mesh._graph.refuse(error)
     return rows, dim, Plan(index, partition, out_of_range)
-
-
-def scatter(op: str, src: Tensor, plan: Plan, reduce: Any) -> Tensor:
-    """Collective. `dist_scatter` of checked rows that lie along dimension 0."""
-    rows, gather = summable(src), plan._gather
-    if reduce == "sum":
-        y = gather.apply(op, rows, True, PLAIN)
-    elif reduce != "mean":
-        y = _Extreme.apply(rows, gather, reduce, op, torch.is_grad_enabled())
-    elif rows.is_floating_point():
-        y = gather.apply(op, rows, True, Finish(divisor=plan._divisor(op, rows.dtype)))
-    else:
-        counts = plan._divisor(op, rows.dtype)
-        y = gather.apply(op, rows, True) // per_row(counts, rows)
-    return y if rows is src else y.to(src.dtype)
-
-
-class _Extreme(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, src: Tensor, gather: Gather, how: Any, op: str, recording: bool
-    ) -> Tensor:
-        name = f"{op} (with grad)" if recording and src.requires_grad else op
-        y = gather.apply(name, src, True, Finish(how))
-        ctx.gather, ctx.origin = gather, gather.mesh._graph.calls
-        # A copy, so that the caller may change the result in place.
-        ctx.save_for_backward(src, y.clone() if name is not op else None)
-        return y
-
-    @staticmethod
-    @operation("dist_scatter.backward")
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        def apply(rows: Tensor, transposed: bool) -> Tensor:
-            return ctx.gather.apply("dist_scatter.backward", rows, transposed, PLAIN, ctx.origin)
-
-        src, y = ctx.saved_tensors
-        with torch.no_grad():
-            chosen = apply(y, False)
-            tied = (src == chosen) | (src.isnan() & chosen.isnan())
-            del chosen
-            ties = apply(tied.to(ACCUMULATOR[src.dtype]), True).clamp_(min=1)
-        shares = apply((grad / ties).to(grad.dtype), False)
-        return torch.where(tied, shares, 0), None, None, None, None
 
 
 def _check_index(name: str, rows: Tensor, dim: int, index: object, out_of_range: str) -> None:

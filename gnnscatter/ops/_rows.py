@@ -1,6 +1,6 @@
 """The forms in which users pass rows, and the one form in which operators take them."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ def unwrap(name: str, rows: object, dim: int, device: torch.device) -> tuple[Ten
     if isinstance(rows, DistTensor):
         if dim != 0 and check_dim(name, rows.local, dim) != rows.dim:
             raise ValueError(f"{name} is partitioned along {rows.dim}, but dim is {dim}; omit dim")
-        rows, dim = rows.local, rows.dim
+        return unwrap(name, rows.local, rows.dim, device)
     tensor = check_tensor(name, rows, device)
     if tensor.dtype not in ACCUMULATOR and tensor.dtype not in _NARROW_INTEGERS:
         raise TypeError(
@@ -30,7 +30,7 @@ def unwrap(name: str, rows: object, dim: int, device: torch.device) -> tuple[Ten
     return tensor, check_dim(name, tensor, dim)
 
 
-def rewrap(like: Rows, result: Tensor, partition: Partition, dim: int) -> Rows:
+def rewrap(like: object, result: Tensor, partition: Partition, dim: int) -> Any:
     return DistTensor(result, partition, dim) if isinstance(like, DistTensor) else result
 
 

@@ -5,9 +5,8 @@ import warnings
 
 from ..control import Group, count_sent
 from ._interface import Outgoing, Route, Transport, Unavailable
+from ._registry import REGISTERED
 from ._torch import TorchTransport
-
-BACKENDS = ("auto", "shm", "torch")
 
 
 class Courier:
@@ -19,7 +18,9 @@ class Courier:
         self.group, self._auto = group, backend == "auto"
         self._retired: list[Transport] = []
         self.backend, self.transport = "torch", TorchTransport(group)
-        if backend == "shm" or (self._auto and group.device.type == "cpu"):
+        if backend in REGISTERED:
+            self.backend, self.transport = backend, REGISTERED[backend](group)
+        elif backend == "shm" or (self._auto and group.device.type == "cpu"):
             from ._shm import ShmTransport
 
             try:

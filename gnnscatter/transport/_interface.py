@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..control import Group
+from ..partition import Partition
 
 
 @dataclass(eq=False)
@@ -61,7 +62,7 @@ class Outgoing(NamedTuple):
 
 
 class Unavailable(RuntimeError):
-    """A transport cannot do what was asked. Raised on all ranks of the group, which stay in step."""
+    """A transport cannot do what was asked. Raised on all of a group's ranks, which go on."""
 
 
 class Transport(abc.ABC):
@@ -73,6 +74,9 @@ class Transport(abc.ABC):
 
     #: Whether rows travel between `start` and `wait`, so that local work should be done there.
     overlaps = True
+    #: Optional: `fetch(x, ids, partition)` gives the rows `ids` (int64, global, -1 for zeros) of
+    #: the contiguous `x` as a new tensor, with no plan. Collective, under the conditions of `start`.
+    fetch: Callable[[Tensor, Tensor, Partition], Tensor] | None = None
 
     def __init__(self, group: Group) -> None:
         self.group = group

@@ -29,7 +29,10 @@ def _words(cell: int, count: int) -> int:
     return cell + 8 + 16 * (count & 1)
 
 
-def _meet(cells, ranks, rank, count, digest, origin, post, spins, futex):  # type: ignore[no-untyped-def]
+def _meet(
+    cells: int, ranks: int, rank: int, count: int, digest: int,
+    origin: int, post: int, spins: int, futex: int,
+) -> int:  # fmt: skip
     """Post `count` if asked to, then look `spins` times for everyone else's."""
     if post:
         mine = cells + rank * SLOT_BYTES
@@ -50,7 +53,7 @@ def _meet(cells, ranks, rank, count, digest, origin, post, spins, futex):  # typ
     return verdict
 
 
-def _sleep(cell, count, timespec, futex):  # type: ignore[no-untyped-def]
+def _sleep(cell: int, count: int, timespec: int, futex: int) -> None:
     seen = load_acquire(cell)
     if seen < count:
         _syscall(futex, cell, _FUTEX_WAIT, seen & 0xFFFFFFFF, timespec)

@@ -1,6 +1,7 @@
 """The kernels of aggregation's derivatives: a dot product per edge, and sums over tied messages."""
 
 import functools
+from typing import Any
 
 import numba
 import torch
@@ -20,7 +21,7 @@ def _tied(message: float, chosen: float) -> bool:
 
 
 @register_jitable(fastmath={"reassoc", "contract"})  # free to vectorise; fixed once compiled
-def _dot(a, b, length, total):  # type: ignore[no-untyped-def]
+def _dot(a: Any, b: Any, length: Any, total: Any) -> Any:
     for f in range(length):
         total += a[f] * b[f]
     return total
@@ -31,7 +32,10 @@ def _edge_dot(dtype: torch.dtype, index_dtype: torch.dtype, masked: bool) -> Ker
     real, index = type_name(dtype), type_name(index_dtype)
     size, number = SIZE[real], getattr(numba, real)
 
-    def edge_dot(begin, end, width, heads, out, ptr, col, at_rows, at_cols, x, scale, y):  # type: ignore[no-untyped-def]
+    def edge_dot(
+        begin: int, end: int, width: int, heads: int, out: int, ptr: int,
+        col: int, at_rows: int, at_cols: int, x: int, scale: int, y: int,
+    ) -> None:  # fmt: skip
         starts, cols, part = pointer(ptr, "int64"), pointer(col, index), width // heads
         final = starts[end] - 1
         for row in range(begin, end):
@@ -62,7 +66,10 @@ def _tied_sum(dtype: torch.dtype, index_dtype: torch.dtype) -> Kernel:
     real, index = type_name(dtype), type_name(index_dtype)
     size, number = SIZE[real], getattr(numba, real)
 
-    def tied_sum(begin, end, width, heads, out, ptr, col, weight, rows, x, scale, y, transposed):  # type: ignore[no-untyped-def]
+    def tied_sum(
+        begin: int, end: int, width: int, heads: int, out: int, ptr: int, col: int,
+        weight: int, rows: int, x: int, scale: int, y: int, transposed: int,
+    ) -> None:  # fmt: skip
         starts, cols, part = pointer(ptr, "int64"), pointer(col, index), width // heads
         final, far = starts[end] - 1, y if transposed else x
         for row in range(begin, end):

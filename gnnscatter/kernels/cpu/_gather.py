@@ -18,7 +18,10 @@ _ZERO_ADDRESS = _ZEROS.data_ptr()
 def _variant(index_dtype: torch.dtype, chunk: int, stream: bool) -> Kernel:
     index = type_name(index_dtype)
 
-    def gather(begin, end, size, out, slots, rows, count, more, zeros):  # type: ignore[no-untyped-def]
+    def gather(
+        begin: int, end: int, size: int, out: int, slots: int,
+        rows: int, count: int, more: int, zeros: int,
+    ) -> None:  # fmt: skip
         slot_of = pointer(slots, index)
         ahead = max(_LINES_AHEAD * LINE // max(size, 2 * LINE), 1)
         more -= count * size

@@ -12,6 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from numba.extending import register_jitable
 
 from .._interface import Csr
 
@@ -34,6 +35,18 @@ def compiled(function: Callable[..., Any], *variant: object) -> Any:
     jit = numba.njit([signature], cache=True, nogil=True, error_model="numpy")
     # The entry point skips the dispatcher's type matching.
     return jit(function).overloads[signature].entry_point
+
+
+def inlined(function: Callable[..., Any], *variant: object) -> Callable[..., Any]:
+    """Make a variant of a helper that kernels call.
+
+    It is given a name in this module because Numba's cache key pickles a kernel's closure, and
+    only a function that pickles by name does so alike in every process.
+    """
+    function.__module__ = __name__
+    function.__qualname__ = "_".join(map(str, (function.__name__, *variant)))
+    globals()[function.__qualname__] = function
+    return register_jitable(forceinline=True, error_model="numpy")(function)
 
 
 def type_name(dtype: torch.dtype) -> str:

@@ -93,12 +93,16 @@ def pointer(_: Any, address: Any, element: Any) -> Any:
     return result(types.int64, element), emit
 
 
+def _prefetch(builder: Any, address: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, kind.args[0]), _I32(0), _I32(3), _I32(1)])
+
+
 @intrinsic
 def prefetch(_: Any, address: Any) -> Any:
     def emit(_context: Any, builder: Any, _: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), _I32, _I32, _I32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], kind.args[0]), _I32(0), _I32(3), _I32(1)])
+        _prefetch(builder, args[0])
 
     return types.void(types.int64), emit
 
@@ -158,6 +162,30 @@ def filled(_: Any, value: Any, element: Any, lanes: Any, count: Any) -> Any:
         return _build(builder, block, lambda _: _splat(builder, args[0], block.vector))
 
     return block(getattr(types, block.element), element, lanes, count), emit
+
+
+@intrinsic
+def zeroed(_: Any, block: Any) -> Any:
+    def emit(_context: Any, builder: Any, _: Any, _args: Any) -> Any:
+        return _build(builder, block, lambda _: block.vector(None))
+
+    return block(block), emit
+
+
+@intrinsic(prefer_literal=True)
+def prefetch_block(_: Any, like: Any, address: Any, width: Any, stored: Any) -> Any:
+    """Prefetch what `load` will read. Unrolled, since a loop here would cost more than a row."""
+    if not _literal(stored):
+        return None
+    size = SIZE[stored.literal_value]
+
+    def emit(_context: Any, builder: Any, _: Any, args: Any) -> None:
+        for offset in range(0, like.count * like.lanes * size, LINE):
+            _prefetch(builder, builder.add(args[1], _I64(offset)))
+        end = builder.add(args[1], builder.mul(args[2], _I64(size)))
+        _prefetch(builder, builder.sub(end, _I64(1)))
+
+    return types.void(like, types.int64, types.int64, stored), emit
 
 
 @intrinsic(prefer_literal=True)

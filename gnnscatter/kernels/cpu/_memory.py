@@ -49,4 +49,4 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     weakref.finalize(holder, _pool.idle.append, block).atexit = False
     # Not a view of the bytes: autograd forbids changing a custom function's view in place.
     storage = torch.from_numpy(holder).untyped_storage()
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage).resize_(shape)

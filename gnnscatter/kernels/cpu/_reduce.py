@@ -7,15 +7,28 @@ adds in the same order, so all give the same bits.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
 from .._interface import ACCUMULATOR, Combine, Term
-from ._launch import Kernel, compiled, run, type_name
-from ._llvm import LINE, SIZE, accumulate, divide, fence, filled, load, pointer, prefetch, store
+from ._launch import Kernel, compiled, inlined, run, type_name
+from ._llvm import (
+    LINE,
+    SIZE,
+    accumulate,
+    divide,
+    fence,
+    filled,
+    load,
+    pointer,
+    prefetch_block,
+    store,
+    zeroed,
+)
 
 _REGISTER_BYTES = 32
 _BLOCK, _LARGEST_BLOCK = 8, 13  # of AVX2's 16 registers
@@ -39,6 +52,25 @@ def _blocking(width: int, itemsize: int) -> tuple[int, int, bool]:
 
 
 @functools.cache
+def _sweep(source: str, index: str, total: str, how: Combine) -> Callable[..., Any]:
+    size, weight_size = SIZE[source], SIZE[total]
+
+    def sweep(sums: Any, term: tuple, row: int, head: int, at: int, span: int) -> Any:
+        """Add a row's entries to `sums`, for `span` columns from column `at`."""
+        ptr, col, weight, stride, rows, row_bytes, ahead, final = term
+        starts, cols = pointer(ptr, "int64"), pointer(col, index)
+        weights = pointer(weight + (head * weight_size if stride else 0), total)
+        base = rows + at * size
+        for k in range(starts[row], starts[row + 1]):
+            prefetch_block(sums, base + cols[min(k + ahead, final)] * row_bytes, span, source)
+            values = load(sums, base + cols[k] * row_bytes, span, source)
+            sums = accumulate(sums, values, weights[k * stride], how)
+        return sums
+
+    return inlined(sweep, source, index, total, how)
+
+
+@functools.cache
 def _variant(
     dtypes: tuple[torch.dtype, ...], how: Combine, blocking: tuple[int, int, bool], stream: bool
 ) -> Kernel:
@@ -49,73 +81,67 @@ def _variant(
     largest = 2**63 - 1 if total == "int64" else math.inf
     neutral = {"sum": 0, "max": -largest - 1, "min": largest}[how]
     extreme, step = how != "sum", _BLOCK * lanes
+    sweep_a, sweep_b = _sweep(source, index_a, total, how), _sweep(total, index_b, total, how)
 
-    def reduce(  # type: ignore[no-untyped-def]
-        begin, end, first, width, heads, out, start, divisor, bias,
-        a_ptr, a_col, a_weight, a_stride, a_rows, b_ptr, b_col, b_weight, b_stride, b_rows,
-    ):  # fmt: skip
-        part = width // heads
-        a_bytes, b_bytes = width * a_size, width * b_size
-        a_ahead = max(_LINES_AHEAD * LINE // max(a_bytes, LINE * 2), 2)
-        b_ahead = max(_LINES_AHEAD * LINE // max(b_bytes, LINE * 2), 2)
-        a_starts, b_starts = pointer(a_ptr, "int64"), pointer(b_ptr, "int64")
-        a_cols, b_cols = pointer(a_col, index_a), pointer(b_col, index_b)
-        a_weights, b_weights = pointer(a_weight, total), pointer(b_weight, total)
-        a_final, b_final = a_starts[end] - 1, (b_starts[end] if b_ptr else 0) - 1
+    def fill_block(
+        sums: Any, a: tuple, b: tuple, ends: tuple, row: int, head: int, at: int, span: int
+    ) -> None:
+        first, width, out, start, divisor, bias = ends
+        element = (row - first) * width + at
+        if start:
+            sums = load(sums, start + element * b_size, span, total)
+        sums = sweep_a(sums, a, row, head, at, span)
+        if b[0]:
+            sums = sweep_b(sums, b, row, head, at, span)
+        if divisor:
+            sums = divide(sums, pointer(divisor, total)[row - first])
+        if bias:
+            sums = accumulate(sums, load(sums, bias + at * b_size, span, total), 1, "sum")
+        if extreme and _is_empty(a[0], row) and _is_empty(b[0], row):
+            sums = zeroed(sums)
+        store(sums, out + element * out_size, span, target, stream)
 
-        def block(sums, row, head, at, span):  # type: ignore[no-untyped-def]
-            element = (row - first) * width + at
-            if start:
-                sums = load(sums, start + element * b_size, span, total)
-            lo, hi = a_starts[row], a_starts[row + 1]
-            count = hi - lo
-            base, weight = a_rows + at * a_size, head if a_stride else 0
-            for k in range(lo, hi):
-                _fetch(base + a_cols[min(k + a_ahead, a_final)] * a_bytes, span * a_size)
-                values = load(sums, base + a_cols[k] * a_bytes, span, source)
-                sums = accumulate(sums, values, a_weights[k * a_stride + weight], how)
-            if b_ptr:
-                lo, hi = b_starts[row], b_starts[row + 1]
-                count += hi - lo
-                base, weight = b_rows + at * b_size, head if b_stride else 0
-                for k in range(lo, hi):
-                    _fetch(base + b_cols[min(k + b_ahead, b_final)] * b_bytes, span * b_size)
-                    values = load(sums, base + b_cols[k] * b_bytes, span, total)
-                    sums = accumulate(sums, values, b_weights[k * b_stride + weight], how)
-            if divisor:
-                sums = divide(sums, pointer(divisor, total)[row - first])
-            if bias:
-                sums = accumulate(sums, load(sums, bias + at * b_size, span, total), 1, "sum")
-            if extreme and count == 0:
-                for i in range(span * out_size):
-                    pointer(out, "int8")[element * out_size + i] = 0
-            else:
-                store(sums, out + element * out_size, span, target, stream)
+    variant = (target, source, index_a, index_b, how, *blocking, stream)
+    block = inlined(fill_block, *variant)
 
+    def reduce(
+        begin: int, end: int, first: int, width: int, heads: int,
+        out: int, start: int, divisor: int, bias: int,
+        a_ptr: int, a_col: int, a_weight: int, a_stride: int, a_rows: int,
+        b_ptr: int, b_col: int, b_weight: int, b_stride: int, b_rows: int,
+    ) -> None:  # fmt: skip
+        a = (a_ptr, a_col, a_weight, a_stride, a_rows, *_lookahead(a_ptr, end, width * a_size))
+        b = (b_ptr, b_col, b_weight, b_stride, b_rows, *_lookahead(b_ptr, end, width * b_size))
+        ends, part = (first, width, out, start, divisor, bias), width // heads
         for row in range(begin, end):
             for head in range(heads):
                 at, stop = head * part, (head + 1) * part
                 if wide:
                     while stop - at > registers * lanes:
-                        block(filled(neutral, total, lanes, _BLOCK), row, head, at, step)
+                        block(
+                            filled(neutral, total, lanes, _BLOCK), a, b, ends, row, head, at, step
+                        )
                         at += step
-                if lanes == 1:
-                    for column in range(at, stop):
-                        block(filled(neutral, total, 1, 1), row, head, column, 1)
-                else:
-                    block(filled(neutral, total, lanes, registers), row, head, at, stop - at)
+                while at < stop:  # once, except in the scalar variant
+                    span = 1 if lanes == 1 else stop - at
+                    block(filled(neutral, total, lanes, registers), a, b, ends, row, head, at, span)
+                    at += span
         if stream:
             fence()
 
-    return compiled(reduce, target, source, index_a, index_b, how, *blocking, stream)
+    return compiled(reduce, *variant)
 
 
 @register_jitable
-def _fetch(address: int, size: int) -> None:
-    line = address & -LINE
-    while line < address + size:
-        prefetch(line)
-        line += LINE
+def _lookahead(ptr: int, end: int, row_bytes: int) -> tuple[int, int, int]:
+    """A row's size, how many entries ahead to prefetch, and the last entry that may be read."""
+    ahead = max(_LINES_AHEAD * LINE // max(row_bytes, 2 * LINE), 2)
+    return row_bytes, ahead, pointer(ptr, "int64")[end] - 1 if ptr else 0
+
+
+@register_jitable
+def _is_empty(ptr: int, row: int) -> bool:
+    return not ptr or pointer(ptr, "int64")[row] == pointer(ptr, "int64")[row + 1]
 
 
 def _arguments(term: Term, one: Tensor) -> tuple[int, ...]:

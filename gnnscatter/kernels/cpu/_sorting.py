@@ -18,7 +18,7 @@ def _counting_sort(key_dtype: torch.dtype, position_dtype: torch.dtype) -> Kerne
     key_type, position_type = type_name(key_dtype), type_name(position_dtype)
     position_size = SIZE[position_type]
 
-    def counting_sort(length, count, keys, ptr, col):  # type: ignore[no-untyped-def]
+    def counting_sort(length: int, count: int, keys: int, ptr: int, col: int) -> None:
         key_of, starts = pointer(keys, key_type), pointer(ptr, "int64")
         for i in range(length):
             prefetch(ptr + 8 * (key_of[min(i + _AHEAD, length - 1)] + 2))

@@ -1,0 +1,36 @@
+"""A gather with no planning round, on transports that can read any remote row directly."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._operator import PLAIN
+from ..control import header, operation
+from ..mesh import Mesh
+from ..partition import Partition
+from ..plan import Plan, _checked_ids
+
+
+def fetch(mesh: Mesh, x: Tensor, index: Tensor, partition: Partition, out_of_range: str) -> Tensor:
+    """Collective. Only a backward builds the plan, since a scatter needs one."""
+    with mesh._graph.checking():
+        ids = _checked_ids(index, partition.total, out_of_range).to(mesh.device)
+    grad = x.requires_grad and torch.is_grad_enabled()
+    call = header("dist_gather", dtype=x.dtype, row_shape=tuple(x.shape[1:]), requires_grad=grad)
+    return _Fetch.apply(x, ids.clone() if grad else ids, partition, mesh, mesh._graph.agree(call))
+
+
+class _Fetch(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, ids: Tensor, partition: Partition, mesh: Any, origin: int
+    ) -> Tensor:
+        ctx.ids, ctx.partition, ctx.origin = ids, partition, origin
+        return mesh._courier.transport.fetch(x.contiguous(), ids, partition)
+
+    @staticmethod
+    @operation("dist_gather.backward")
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gather = Plan(ctx.ids, ctx.partition)._gather
+        return gather.apply("dist_gather.backward", grad, True, PLAIN, ctx.origin), *[None] * 4
