@@ -1,0 +1,5 @@
+"""Graph files and checkpoints."""
+
+from ._data import GraphData
+
+__all__ = ["GraphData"]
