@@ -1,0 +1,116 @@
+"""The vector, streaming and threaded variants, which small inputs never reach."""
+
+import pytest
+import torch
+from reference import close, exact
+
+from gnnscatter.kernels import ACCUMULATOR, Csr, Term, cpu
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def seed_and_threads():
+    torch.manual_seed(0)
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)
+
+
+def term(count, width, dtype, heads, index_dtype=torch.int32):
+    """A random term, and its messages with the row that each goes to."""
+    rows, cols = (torch.rand(4 * count) ** 2 * (count - 5)).long(), torch.randint(50, (4 * count,))
+    order = cpu.group(rows, count)
+    x = torch.randint(-8, 9, (50, width)).to(dtype)
+    weight = torch.randint(-3, 4, (4 * count, heads)).to(ACCUMULATOR[dtype])
+    messages = x[cols].double() * weight.repeat_interleave(width // heads, 1)
+    csr = Csr(order.ptr, cols[order.col].to(index_dtype))
+    return Term(csr, weight[order.col], x), rows, messages
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "heads", "how"),
+    [
+        *[(torch.float32, width, 1, "sum") for width in (1, 3, 7, 16, 64, 100, 105, 131, 602)],
+        (torch.float32, 42, 6, "sum"),
+        (torch.float32, 13, 1, "max"),
+        (torch.float64, 70, 1, "sum"),
+        (torch.bfloat16, 64, 1, "sum"),
+        (torch.float16, 21, 1, "min"),
+        (torch.int64, 9, 1, "max"),
+    ],
+)
+def test_reduce(dtype, width, heads, how):
+    count, total = 3000, ACCUMULATOR[dtype]
+    a, b = term(count, width, dtype, heads), term(count, width, total, heads)
+    rows, messages = torch.cat([a[1], b[1]]), torch.cat([a[2], b[2]])
+    want = torch.zeros(count, width).double().scatter_reduce_(
+        0, rows[:, None].expand_as(messages), messages, how.replace("m", "am", how != "sum"),
+        include_self=False,
+    )  # fmt: skip
+    extras = {}
+    if how == "sum":
+        extras = {"divisor": 2.0 ** torch.randint(3, (count,)), "bias": torch.arange(width) % 5}
+        want = want / extras["divisor"][:, None] + extras["bias"]
+        extras = {name: value.to(total) for name, value in extras.items()}
+    guarded = torch.full((count + 2, width), 77, dtype=dtype)
+    cpu.reduce(guarded[1:-1], [a[0], b[0]], how, **extras)
+    exact(guarded[1:-1], want.to(dtype))
+    assert (guarded[[0, -1]] == 77).all()
+
+
+def test_bits_do_not_depend_on_threads_variant_or_passes():
+    count = 40_000  # large enough for streaming stores
+    a, b = (term(count, 64, torch.float32, 1)[0]._replace(rows=torch.randn(50, 64)) for _ in "ab")
+    outs = [cpu.empty((count, 64), torch.float32, CPU) for _ in range(3)]
+    for threads, out in zip((1, 3), outs, strict=False):
+        torch.set_num_threads(threads)
+        cpu.reduce(out, [a, b])
+    cpu.reduce(outs[2], [a])
+    cpu.reduce(outs[2], [b], start=outs[2])
+    exact(outs[0], outs[1])
+    exact(outs[0], outs[2])
+    few = torch.empty(3, 64)
+    cpu.reduce(few, [a, b], first=900)
+    exact(few, outs[0][900:903])
+
+
+def test_64_bit_columns():
+    a, rows, messages = term(300, 16, torch.float32, 1, torch.int64)
+    out = torch.empty(300, 16)
+    cpu.reduce(out, [a])
+    close(out, torch.zeros(300, 16).index_add_(0, rows, messages.float()))
+
+
+def test_bfloat16_rounds_like_torch():
+    values = torch.randint(-(2**31), 2**31, (2000, 64), dtype=torch.int32).view(torch.float32)
+    values[:, :8] = torch.arange(16_000).view(-1, 8) + 0.0  # with exact ties
+    out = torch.empty(2000, 64, dtype=torch.bfloat16)
+    cpu.reduce(out, [Term(cpu.group(torch.arange(2000), 2000), None, values)])
+    exact(out, values.bfloat16())
+
+
+@pytest.mark.parametrize("size", [1, 3, 28, 48, 96, 256, 2408])
+def test_gather(size):
+    torch.set_num_threads(2)
+    rows, more = torch.randint(256, (2, 40, size), dtype=torch.uint8)
+    slots = torch.randint(-1, 80, (min(9_000_000 // size, 200_000),), dtype=torch.int32)
+    out = cpu.empty((len(slots), size), torch.uint8, CPU)
+    cpu.gather(out, slots, rows, more)
+    assert torch.equal(out, torch.cat([rows, more, torch.zeros_like(rows)])[slots])
+
+
+@pytest.mark.parametrize("span", [50, 2**40])
+def test_distinct(span):
+    ids = torch.randint(span, (200,)) + 7
+    exact(cpu.distinct(ids), ids.unique(return_inverse=True))
+
+
+def test_outputs_are_recycled_only_when_dead():
+    first = cpu.empty((3 << 20,), torch.float32, CPU)
+    address, view = first.data_ptr(), first[5:]
+    del first
+    others = [cpu.empty((3 << 20,), torch.float32, CPU) for _ in range(20)]
+    assert address not in [t.data_ptr() for t in others]
+    del view
+    assert cpu.empty((3 << 20,), torch.int32, CPU).data_ptr() == address
