@@ -25,7 +25,7 @@ from ..partition import Partition
 from ..plan import Plan
 from ..tensor import DistTensor
 from ._matrix import Matrix, choose_pulled
-from ._partitioners import Nodes, Partitioner, assign, checksum, describe
+from ._partitioners import Nodes, Partitioner, assign, checksum, describe, has_two_sides, is_metis
 
 
 class DistGraph:
@@ -41,6 +41,8 @@ class DistGraph:
         edge_weight: `[E]` or `[E, H]`, constant. Pass learned weights to each call instead.
         partitioner: "even", "balanced" (ranges with equal sums of in-degree + 1), a `Partition`,
             or a tensor that names each node's rank. A bipartite graph also takes a pair of these.
+            "metis" makes equal sums with few edges between ranks; for that, the group's first rank
+            holds all edges for a while. `gnnscatter partition` does the same ahead of the job.
 
     Attributes:
         partition, node_ids: the split of the (destination) nodes, and the caller's numbers of
@@ -61,18 +63,19 @@ class DistGraph:
     ) -> None:
         group = _mesh()._graph
         with group.checking():
-            counts = _checked(edge_index, num_nodes, edge_weight)
+            counts = checked_graph(edge_index, num_nodes, edge_weight)
             ways = _per_side(partitioner, num_nodes)
             described = tuple(describe(*side, group) for side in zip(ways, counts, strict=True))
         weights = None if edge_weight is None else (edge_weight.dtype, *edge_weight.shape[1:])
-        group.agree(header("DistGraph", nodes=counts, weights=weights, partitioner=described))
+        sides = 1 + has_two_sides(num_nodes, described)
+        group.agree(
+            header("DistGraph", nodes=counts, sides=sides, weights=weights, partitioner=described)
+        )
         shares = Partition(group.share(edge_index.shape[1]))
         with torch.inference_mode(False):  # a graph may be used for training later
             src, dst = (ends.to(group.device, torch.int64).contiguous() for ends in edge_index)
-            targets, numbers = assign(ways[1], counts[1], dst, group)
-            sources, src_numbers = targets, numbers
-            if counts[0] != counts[1] or described[0] != described[1]:
-                sources, src_numbers = assign(ways[0], counts[0], src, group)
+            layouts = assign(ways[:sides], counts[:sides], src, dst, group)
+            (sources, src_numbers), (targets, numbers) = layouts[0], layouts[-1]
             src = src if src_numbers is None else src_numbers[src]
             dst = dst if numbers is None else numbers[dst]
             ids = torch.arange(*shares.offsets[group.rank : group.rank + 2], device=group.device)
@@ -94,7 +97,7 @@ class DistGraph:
         """Build from the whole edge list, which all ranks pass. Collective over the group."""
         group = _mesh()._graph
         with group.checking():
-            _checked(edge_index, num_nodes, edge_weight)
+            checked_graph(edge_index, num_nodes, edge_weight)
         edges = edge_index.shape[1]
         sums = (checksum(edge_index.long()), edge_weight is not None and checksum(edge_weight))
         group.agree(header("DistGraph.from_global", edges=edges, checksums=sums))
@@ -217,10 +220,15 @@ def _per_side(partitioner: object, num_nodes: object) -> tuple:
             "a pair of partitioners needs num_nodes=(sources, destinations), but there are "
             f"{len(partitioner)} for num_nodes={num_nodes}; pass owners as a tensor"
         )
+    if is_metis(partitioner[0]) != is_metis(partitioner[1]):
+        raise ValueError(
+            '"metis" places the sources and the destinations together, but is given for one side; '
+            'pass "metis" alone, or a tensor of owners for that side'
+        )
     return tuple(partitioner)
 
 
-def _checked(edge_index: Tensor, num_nodes: object, weight: Tensor | None) -> tuple[int, ...]:
+def checked_graph(edge_index: Tensor, num_nodes: object, weight: Tensor | None) -> tuple[int, ...]:
     sides = num_nodes if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
     counts = tuple(check_count("num_nodes", count) for count in sides)
     if len(counts) != 2:

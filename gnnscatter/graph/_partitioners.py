@@ -6,6 +6,7 @@ Inside a graph, nodes are renumbered so that each rank owns a range. Users see o
 from __future__ import annotations
 
 import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,9 +17,10 @@ from ..control import Group
 from ..kernels import kernels_for
 from ..partition import Partition
 from ..plan import Plan
+from . import _metis
 
 Partitioner = str | Tensor | Partition
-NAMES = ("even", "balanced")
+NAMES = ("even", "balanced", "metis")
 
 
 class Nodes(NamedTuple):
@@ -51,12 +53,58 @@ def describe(partitioner: Partitioner, count: int, group: Group) -> object:
 
 
 def assign(
+    ways: Sequence[Partitioner], counts: tuple[int, ...], src: Tensor, dst: Tensor, group: Group
+) -> list[tuple[Nodes, Tensor | None]]:
+    """Collective. Each side's layout, and each node's new number unless the numbers stay.
+
+    `ways` and `counts` are for one set of nodes, or for the sources and the destinations.
+    """
+    if is_metis(ways[0]) and group.size > 1:
+        ways = _metis.shared_owners(src, dst, counts, group)
+    ends = (src, dst)[-len(counts) :]
+    return [_assign_side(*side, group) for side in zip(ways, counts, ends, strict=True)]
+
+
+def has_two_sides(num_nodes: object, described: Sequence[object]) -> bool:
+    """Whether sources and destinations are laid out apart. Else each pair shares a rank."""
+    if not isinstance(num_nodes, tuple | list):
+        return False
+    return num_nodes[0] != num_nodes[1] or described[0] != described[1] or is_metis(described[0])
+
+
+def is_metis(partitioner: object) -> bool:
+    return isinstance(partitioner, str) and partitioner == "metis"
+
+
+def owners_alone(
+    name: str, counts: tuple[int, ...], src: Tensor, dst: Tensor, parts: int
+) -> list[Tensor]:
+    """What `assign` would decide on `parts` ranks, from all edges, as each side's owners."""
+    if is_metis(name):
+        return _metis.owners(src, dst, counts, parts)
+    owners = []
+    for count, ends in zip(counts, (src, dst)[-len(counts) :], strict=True):
+        sizes = torch.tensor(Partition.even(count, parts).sizes)
+        if name == "balanced":
+            work = torch.bincount(ends, minlength=count) + 1
+            sizes = _range_sizes(work, 0, int(work.sum()), parts)
+        owners.append(torch.repeat_interleave(sizes))
+    return owners
+
+
+def renumber(owners: Tensor, parts: int) -> tuple[Partition, Tensor, Tensor]:
+    """The parts' ranges, the caller's id of each new number, and the new number of each id."""
+    ranks = kernels_for(owners.device).group(owners, parts)
+    order = ranks.col.long()
+    numbers = torch.empty_like(order)
+    numbers[order] = torch.arange(len(order), device=order.device)
+    return Partition(ranks.ptr.diff().tolist()), order, numbers
+
+
+def _assign_side(
     partitioner: Partitioner, count: int, ends: Tensor, group: Group
 ) -> tuple[Nodes, Tensor | None]:
-    """Collective. The nodes' layout, and each node's new number unless the numbers stay.
-
-    `ends` are the nodes of this side that this rank's share of the edges brings work to.
-    """
+    """`ends` are the nodes of this side that this rank's share of the edges brings work to."""
     if isinstance(partitioner, Tensor):
         return _by_owner(partitioner.to(group.device).contiguous(), group)
     if isinstance(partitioner, Partition):
@@ -70,10 +118,7 @@ def assign(
 
 
 def _by_owner(owners: Tensor, group: Group) -> tuple[Nodes, Tensor]:
-    ranks = kernels_for(owners.device).group(owners, group.size)
-    order, partition = ranks.col.long(), Partition(ranks.ptr.diff().tolist())
-    numbers = torch.empty_like(order)
-    numbers[order] = torch.arange(len(order), device=order.device)
+    partition, order, numbers = renumber(owners, group.size)
     first, last = partition.offsets[group.rank : group.rank + 2]
     return Nodes(partition, order[first:last].clone()), numbers
 
@@ -83,8 +128,12 @@ def _balanced(count: int, ends: Tensor, group: Group) -> Partition:
     plan = Plan(ends, Partition.even(count, group.size))
     work = plan._gather.apply("DistGraph (degrees)", torch.ones_like(ends), True) + 1
     totals = group.share(int(work.sum()))
-    # A node goes to the rank whose share of the work holds the node's midpoint.
-    midpoints = 2 * (work.cumsum(0) + sum(totals[: group.rank])) - work
-    cuts = [-(-2 * sum(totals) * rank // group.size) for rank in range(group.size + 1)]
-    mine = torch.searchsorted(midpoints, midpoints.new_tensor(cuts)).diff()
+    mine = _range_sizes(work, sum(totals[: group.rank]), sum(totals), group.size)
     return Partition(group.share(sum(group.swap(mine.tolist()))))
+
+
+def _range_sizes(work: Tensor, before: int, total: int, parts: int) -> Tensor:
+    """A node goes to the part whose share of the work holds the node's midpoint."""
+    midpoints = 2 * (work.cumsum(0) + before) - work
+    cuts = [-(-2 * total * part // parts) for part in range(parts + 1)]
+    return torch.searchsorted(midpoints, midpoints.new_tensor(cuts)).diff()

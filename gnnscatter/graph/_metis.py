@@ -1,0 +1,116 @@
+"""Owners that cut few edges and share the work equally, from METIS."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..control import Group
+
+# METIS misses its balance on tiny graphs and around hubs. Beyond this factor, ranges are better.
+_TOLERANCE = 1.1
+
+
+def _library() -> ModuleType:
+    try:
+        import pymetis
+    except ImportError as error:
+        raise ImportError(
+            f'the "metis" partitioner needs pymetis, which cannot be imported ({error}); run '
+            '`pip install pymetis`, or use the "balanced" partitioner'
+        ) from error
+    return pymetis
+
+
+def shared_owners(src: Tensor, dst: Tensor, counts: tuple[int, ...], group: Group) -> list[Tensor]:
+    """Collective, after `agree`. `owners` of all ranks' edges, worked out by the first rank."""
+    edges = group.share(len(src))
+    sends = [len(src)] + [0] * (group.size - 1)
+    receives = edges if group.rank == 0 else [0] * group.size
+    src, dst = (group.all_to_all(ends, sends, receives).cpu() for ends in (src, dst))
+    result, failure = torch.empty(sum(counts), dtype=torch.int32), None
+    if group.rank == 0:
+        try:
+            result.copy_(torch.cat(owners(src, dst, counts, group.size)))
+        except ImportError as error:
+            failure = ("import", str(error))
+        except (MemoryError, RuntimeError) as error:
+            failure = ("run", f'METIS failed with {error!r}; use the "balanced" partitioner')
+    if failure := group.share(failure)[0]:
+        kind = ImportError if failure[0] == "import" else RuntimeError
+        raise kind(f"{failure[1]} (on rank {group.ranks[0]})")
+    result = result.to(group.device)
+    work = dist.broadcast(result, group.ranks[0], group.process_group, async_op=True)
+    group.finish(work, group.device)
+    return list(result.split(list(counts)))
+
+
+def owners(src: Tensor, dst: Tensor, counts: tuple[int, ...], parts: int) -> list[Tensor]:
+    """Each node's part, for each of `counts`: one set of nodes, or sources and destinations.
+
+    A node's work is its in-degree + 1. The order of the edges doesn't matter.
+    """
+    if parts == 1:
+        return [torch.zeros(count, dtype=torch.int64) for count in counts]
+    from scipy.sparse import csr_array
+
+    total = sum(counts)
+    u, v = src.numpy(), dst.numpy() + (total - counts[-1])
+    work = np.bincount(v, minlength=total) + 1
+    # METIS takes an undirected graph without loops. A link weighs as many as the edges behind it.
+    u, v = u[u != v], v[u != v]
+    links = csr_array((np.ones(len(u), np.int64), (u, v)), (total, total))
+    del u, v
+    links = links + links.T
+    linked = np.diff(links.indptr) > 0
+    result = np.zeros(total, np.int64)
+    numbers = linked.cumsum() - 1
+    starts = np.append(links.indptr[:-1][linked], links.nnz)
+    result[linked] = _bisect(starts, numbers[links.indices], links.data, work[linked], parts)
+
+    # Unlinked nodes would stall the coarsening. They cut nothing, so they fill the lightest parts.
+    load = np.bincount(result[linked], work[linked], parts)
+    for side in np.split(np.arange(total), counts[:-1]):
+        if len(lone := side[~linked[side]]):
+            room = np.maximum((load.sum() + work[lone].sum()) / parts - load, 0)
+            result[lone] = _ranges(work[lone], room)
+            load = load + np.bincount(result[lone], work[lone], parts)
+    return list(torch.from_numpy(result).split(list(counts)))
+
+
+def _bisect(
+    starts: NDArray, neighbours: NDArray, weights: NDArray, work: NDArray, parts: int
+) -> NDArray:
+    metis = _library()
+    if len(work) <= parts:
+        return np.arange(len(work))
+    # A node heavier than a share counts as exactly one, so that the others share the rest equally.
+    rest, left = int(work.sum()), parts
+    for weight in np.sort(work)[:-parts:-1]:
+        if weight * left <= rest:
+            break
+        rest, left = rest - weight, left - 1
+    capped = np.minimum(work, max(rest // left, 1))
+    dtype = metis.zero_copy_dtype()
+    cut = metis.part_graph(
+        parts,
+        metis.CSRAdjacency(starts.astype(dtype, copy=False), neighbours.astype(dtype, copy=False)),
+        vweights=capped.astype(dtype, copy=False),
+        eweights=weights.astype(dtype, copy=False),
+        recursive=True,  # as few cut edges as k-way, and 0.1% of imbalance per level, not 3%
+        options=metis.Options(seed=0),
+    )
+    result, ranges = np.asarray(cut.vertex_part), _ranges(capped, np.ones(parts))
+    heaviest, plain = (np.bincount(choice, work).max() for choice in (result, ranges))
+    return result if heaviest <= _TOLERANCE * plain else ranges
+
+
+def _ranges(work: NDArray, shares: NDArray) -> NDArray:
+    """The part whose share of the work holds each node's midpoint."""
+    ends = shares.cumsum()[:-1] * (work.sum() / shares.sum())
+    return np.searchsorted(ends, work.cumsum() - work / 2, side="right")
