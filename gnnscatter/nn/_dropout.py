@@ -1,0 +1,121 @@
+"""Dropout that doesn't depend on how the rows are spread."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._checks import check_count, check_index, check_rows
+from ..control import operation
+from ..graph import DistGraph
+from ..kernels import ACCUMULATOR
+from ..kernels._masks import drop, row_keys
+from ..mesh import _mesh
+from ..ops._rows import Rows, rows_back, rows_first, unwrap
+from ..tensor import DistTensor
+from ._recompute import recomputing
+
+# Arbitrary odd multipliers. Changing one changes the masks of a resumed run.
+_PER_SEED, _PER_STEP, _PER_REPLICA = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85
+_MOST_CALLS_IN_FLIGHT = 1 << 14
+
+
+class Dropout(nn.Module):
+    """Dropout whose mask depends on the seed, the step, the replica and each row's own id.
+
+    So training is the same at any graph-group size and with any partitioner, and shards differ
+    though all ranks have one seed. The mask is not stored. A call is not collective, unless `x` is
+    a plain tensor that comes without ids: that is collective over the graph group.
+
+    Args:
+        p: the probability of zeroing an element. The others are scaled by `1 / (1 - p)`.
+        seed: by default drawn here from torch's generator, so that each layer has its own.
+
+    Attributes:
+        seed, step: buffers, and so part of a checkpoint. `step` counts the calls in training mode.
+
+    Example:
+        >>> x = gs.nn.Dropout(0.5)(x, graph)
+    """
+
+    seed: Tensor
+    step: Tensor
+
+    def __init__(self, p: float = 0.5, *, seed: int | None = None) -> None:
+        super().__init__()
+        if not 0 <= p <= 1:
+            raise ValueError(f"the dropout probability must be between 0 and 1, but is {p}")
+        self.p = p
+        seed = _draw() if seed is None else check_count("seed", seed) % 2**63
+        self.register_buffer("seed", torch.tensor(seed))
+        self.register_buffer("step", torch.tensor(0))
+        self._calls = 0
+        self._call_of: OrderedDict[int, int] = OrderedDict()
+
+    @operation("Dropout")
+    def forward(self, x: Rows, ids: DistGraph | Tensor | None = None, *, dim: int = 0) -> Rows:
+        """`ids` numbers this rank's rows: a graph stands for its `node_ids`.
+
+        Pass `graph.edge_ids` for a row per edge. The default is the rows' global positions.
+        """
+        if not self.training or self.p == 0:
+            return x
+        mesh = _mesh()
+        with mesh._graph.checking():
+            rows, dim = unwrap("x", x, dim, mesh.device)
+            if not rows.is_floating_point():
+                raise TypeError(f"x must be floating point, but is {rows.dtype}; use .float()")
+            if ids is not None:
+                ids = check_index("ids", ids.node_ids if isinstance(ids, DistGraph) else ids)
+                if ids.dim() != 1:
+                    raise ValueError(f"ids must have the shape [rows], but has {list(ids.shape)}")
+                check_rows("x", rows, dim, len(ids), "one for each id")
+        if ids is None:
+            offsets = (x if isinstance(x, DistTensor) else DistTensor(x, dim=dim)).partition.offsets
+            ids = torch.arange(*offsets[mesh.graph_rank : mesh.graph_rank + 2], device=mesh.device)
+        replica = mesh.data_rank * _PER_REPLICA % 2**63
+        key = self.seed * _PER_SEED + self._this_step() * _PER_STEP + replica
+        keys = row_keys(key.to(mesh.device), ids.to(mesh.device))
+        y = rows_back(_Drop.apply(rows_first(rows, dim), keys, self.p), dim)
+        return DistTensor(y, x.partition, dim) if isinstance(x, DistTensor) else y
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}"
+
+    def _this_step(self) -> Tensor:
+        """Checkpointing restores torch's generator, so a draw from it tells which call repeats."""
+        ticket = _draw()
+        if not recomputing():
+            self._call_of.pop(ticket, None)
+            self._call_of[ticket] = self._calls
+            if len(self._call_of) > _MOST_CALLS_IN_FLIGHT:
+                self._call_of.popitem(last=False)
+            self._calls += 1
+            self.step += 1
+        elif ticket not in self._call_of:
+            raise ValueError(
+                "Dropout can repeat its mask in a backward only if torch's random state is "
+                "restored; pass preserve_rng_state=True to checkpoint"
+            )
+        return self.step - (self._calls - self._call_of[ticket])
+
+
+def _draw() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+class _Drop(torch.autograd.Function):
+    """A diagonal map, and so its own adjoint."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keys: Tensor, p: float) -> Tensor:
+        ctx.p = p
+        ctx.save_for_backward(keys)
+        return drop(x.to(ACCUMULATOR[x.dtype]).contiguous(), keys, p).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Drop.apply(grad, *ctx.saved_tensors, ctx.p), None, None

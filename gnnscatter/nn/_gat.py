@@ -1,0 +1,221 @@
+"""The graph attention layer of Veličković and others."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._checks import check_choice, check_rows
+from ..control import operation
+from ..graph import DistGraph
+from ..kernels import ACCUMULATOR
+from ..mesh import _mesh
+from ..ops._aggregate import aggregate_halo
+from ..ops._rows import per_row, unwrap
+from ..ops._softmax import softmax
+from ._dropout import Dropout
+from ._inputs import Features, Sides, checked_sides, dense, fit, like_input
+from ._linear import linear
+from ._self_loops import with_self_loops
+
+_OP = "GATConv"
+_FILLS = {"mean": "mean", "sum": "sum", "add": "sum", "max": "amax", "min": "amin", "mul": "prod"}
+
+
+class GATConv(nn.Module):
+    """Attention over each node's incoming edges, with the options, results and state_dict of PyG's.
+
+    Calling it is collective over the graph group. It keeps a few numbers per edge and head, and
+    never a row of features per edge. As in PyG, the graph's weights are ignored.
+
+    Args:
+        in_channels: the input's width, a pair for sources and destinations, or -1 to take it from
+            the first input.
+        concat: join the heads' results; otherwise average them.
+        dropout: on the attention weights. As with `gs.nn.Dropout`, the mask goes by the edge's id.
+        add_self_loops: replace the graph's self loops by one for each node.
+        edge_dim: the width of `edge_attr`, if attention is to depend on it.
+        fill_value: the `edge_attr` of those loops: a number, a tensor, or the "mean", "sum", "max",
+            "min" or "mul" of the node's other incoming edges.
+        residual: add a linear map of the node's own input.
+
+    Example:
+        >>> y = gs.nn.GATConv(16, 8, heads=4)(graph.shard(x), graph)
+    """
+
+    def __init__(
+        self,
+        in_channels: int | tuple[int, int],
+        out_channels: int,
+        heads: int = 1,
+        concat: bool = True,
+        negative_slope: float = 0.2,
+        dropout: float = 0.0,
+        add_self_loops: bool = True,
+        edge_dim: int | None = None,
+        fill_value: float | Tensor | str | None = "mean",
+        bias: bool = True,
+        residual: bool = False,
+    ) -> None:
+        super().__init__()
+        if isinstance(fill_value, str):
+            check_choice("fill_value", fill_value, _FILLS)
+        self.in_channels, self.out_channels, self.heads = in_channels, out_channels, heads
+        self.concat, self.negative_slope, self.residual = concat, negative_slope, residual
+        self.add_self_loops, self.edge_dim, self.fill_value = add_self_loops, edge_dim, fill_value
+        shared, width = isinstance(in_channels, int), heads * out_channels
+        sources, targets = (in_channels,) * 2 if isinstance(in_channels, int) else in_channels
+        self.lin = dense(sources, width) if shared else None
+        self.lin_src = None if shared else dense(sources, width)
+        self.lin_dst = None if shared else dense(targets, width)
+        self.lin_edge = None if edge_dim is None else dense(edge_dim, width)
+        self.res = dense(targets, width if concat else out_channels) if residual else None
+        shape = (1, heads, out_channels)
+        self.att_src, self.att_dst = (nn.Parameter(torch.empty(shape)) for _ in range(2))
+        self.att_edge = None if edge_dim is None else nn.Parameter(torch.empty(shape))
+        self.bias = nn.Parameter(torch.empty(width if concat else out_channels)) if bias else None
+        self.attention_dropout = _AttentionDropout(dropout)
+        self.reset_parameters()
+
+    @property
+    def dropout(self) -> float:
+        return self.attention_dropout.p
+
+    @dropout.setter
+    def dropout(self, p: float) -> None:
+        self.attention_dropout.p = p
+
+    def reset_parameters(self) -> None:
+        """Glorot weights and a zero bias. Not collective."""
+        for lin in self.lin, self.lin_src, self.lin_dst, self.lin_edge, self.res:
+            if lin is not None and not nn.parameter.is_lazy(lin.weight):
+                nn.init.xavier_uniform_(lin.weight)
+        bound = math.sqrt(6 / (self.heads + self.out_channels))
+        for att in self.att_src, self.att_dst, self.att_edge:
+            if att is not None:
+                nn.init.uniform_(att, -bound, bound)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    @operation(_OP)
+    def forward(
+        self,
+        x: Sides,
+        graph: DistGraph,
+        edge_attr: Features | None = None,
+        *,
+        return_attention_weights: bool | None = None,
+    ) -> Any:
+        """`x` is `[rows, in_channels]`, or a pair: the sources, and the destinations or None.
+
+        `edge_attr` is `[E, edge_dim]`, in the order of `graph.edge_ids`. With
+        `return_attention_weights` the result is `(y, (edge_index, weights))` for this rank's
+        edges, added loops included, in the caller's node numbers.
+        """
+        with _mesh()._graph.checking():
+            sources, targets, attributes = self._checked(x, graph, edge_attr)
+        edges = with_self_loops(graph).graph if self.add_self_loops else graph
+        weights = softmax(
+            self._logits(sources, targets, attributes, graph, edges), edges.dst._gather
+        )
+        weights = self.attention_dropout(weights, edges.edge_ids)
+        y = aggregate_halo(_OP, self._values(sources, weights.dtype), edges, weights)
+        y = y.flatten(1) if self.concat else y.mean(1)
+        if self.res is not None and targets is not None:
+            y = y + linear(targets, self.res.weight)
+        y = (y if self.bias is None else y + self.bias).to(self.att_src.dtype)
+        result = like_input(x, y, graph, 0)
+        if not return_attention_weights:
+            return result
+        ends = (edges.src, edges.src_node_ids), (edges.dst, edges.node_ids)
+        edge_index = torch.stack([plan._gather.apply(_OP, ids, False) for plan, ids in ends])
+        return result, (edge_index, weights.to(y.dtype))
+
+    def extra_repr(self) -> str:
+        return f"{self.in_channels}, {self.out_channels}, heads={self.heads}"
+
+    def _values(self, sources: Tensor, dtype: torch.dtype) -> Tensor:
+        lin: Any = self.lin or self.lin_src
+        return linear(sources, lin.weight).to(dtype).unflatten(1, (self.heads, self.out_channels))
+
+    def _scores(self, x: Tensor, lin: Any, att: Any) -> Tensor:
+        """`<lin(x), att>` per head. Folding `att` into the weight skips the wide product."""
+        total = ACCUMULATOR[att.dtype]
+        weight = lin.weight.to(total).unflatten(0, (self.heads, self.out_channels))
+        with torch.autocast(x.device.type, enabled=False):
+            return linear(x.to(total), (weight * att[0, :, :, None]).sum(1))
+
+    def _logits(
+        self,
+        sources: Tensor,
+        targets: Tensor | None,
+        attributes: Tensor | None,
+        graph: DistGraph,
+        edges: DistGraph,
+    ) -> Tensor:
+        """Collective. `[E, heads]` for `edges`, which is `graph` with its loops."""
+        scores = self._scores(sources, self.lin or self.lin_src, self.att_src)
+        logits = edges.src._gather.apply(_OP, scores, False)
+        if targets is not None:
+            scores = self._scores(targets, self.lin or self.lin_dst, self.att_dst)
+            logits += edges.dst._gather.apply(_OP, scores, False)
+        if attributes is not None:
+            scores = self._scores(attributes, self.lin_edge, self.att_edge)
+            if self.add_self_loops:
+                loops = self._scores(self._fill(attributes, graph), self.lin_edge, self.att_edge)
+                scores = with_self_loops(graph).arrange(scores, loops)
+            logits += scores
+        return F.leaky_relu(logits, self.negative_slope, inplace=self.negative_slope >= 0)
+
+    def _fill(self, attributes: Tensor, graph: DistGraph) -> Tensor:
+        """The attributes of each of this rank's nodes' loops. Their edges are all here."""
+        nodes, width, fill = len(graph.node_ids), attributes.shape[1], self.fill_value
+        if not isinstance(fill, str):
+            value = torch.as_tensor(1.0 if fill is None else fill, dtype=attributes.dtype)
+            return value.to(attributes.device).expand(nodes, width)
+        wide = attributes.to(ACCUMULATOR[attributes.dtype])
+        # Old loops go to a spare row.
+        owner = graph.dst._gather.slots.long().masked_fill(~with_self_loops(graph).kept, nodes)
+        start = wide.new_full((nodes + 1, width), fill == "mul")
+        index = per_row(owner, wide).expand_as(wide)
+        return start.scatter_reduce(0, index, wide, _FILLS[fill], include_self=False)[:nodes]
+
+    def _checked(
+        self, x: Sides, graph: DistGraph, edge_attr: Features | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        mesh = _mesh()
+        sources, targets, dim = checked_sides(x, graph, mesh)
+        if dim or sources.dim() != 2:
+            raise ValueError(
+                f"GATConv needs x of the shape [rows, channels], as in PyG, but got "
+                f"{list(sources.shape)}; call it for each sample"
+            )
+        attributes = None
+        if edge_attr is not None and self.lin_edge is not None:
+            attributes = unwrap("edge_attr", edge_attr, 0, mesh.device)[0]
+            check_rows("edge_attr", attributes, 0, len(graph.edge_ids), "as graph.edge_ids has")
+            attributes = attributes[:, None] if attributes.dim() == 1 else attributes.flatten(1)
+        for name, lin, rows in (
+            ("x", self.lin or self.lin_src, sources),
+            ("x[1]", self.lin or self.lin_dst, targets),
+            ("x[1]", self.res, targets),
+            ("edge_attr", self.lin_edge, attributes),
+        ):
+            if lin is not None and rows is not None and fit(self, name, lin, rows):
+                nn.init.xavier_uniform_(lin.weight)
+        return sources, targets, attributes
+
+
+class _AttentionDropout(Dropout):
+    """PyG's state_dict has no keys for the seed and the step, so `gs.save` asks for them by name."""
+
+    _resumed_buffers = ("seed", "step")
+
+    def __init__(self, p: float) -> None:
+        super().__init__(p)
+        for name in self._resumed_buffers:
+            self.register_buffer(name, getattr(self, name), persistent=False)
