@@ -22,6 +22,8 @@ class Partition:
     sizes: tuple[int, ...]
     offsets: tuple[int, ...] = field(repr=False, compare=False)
     total: int = field(repr=False, compare=False)
+    # On a graph's own partition, the caller's numbers of this rank's rows. Checkpoints use them.
+    _row_ids = None
 
     def __init__(self, sizes: Iterable[int]) -> None:
         try:
@@ -33,6 +35,12 @@ class Partition:
         object.__setattr__(self, "sizes", counts)
         object.__setattr__(self, "offsets", tuple(accumulate(counts, initial=0)))
         object.__setattr__(self, "total", sum(counts))
+
+    def _of_rows(self, ids: object) -> Partition:
+        """A copy that knows its rows' ids. This one may serve other graphs."""
+        copy = Partition(self.sizes)
+        object.__setattr__(copy, "_row_ids", ids)
+        return copy
 
     @classmethod
     def even(cls, total: int, parts: int) -> Partition:
