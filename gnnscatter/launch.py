@@ -2,10 +2,12 @@
 
 import contextlib
 import math
+import multiprocessing
 import os
 import pickle
 import signal
 import socket
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -14,7 +16,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 
 from .errors import RankFailure
 from .mesh import _START_SECONDS, _cores, _leave, init, shutdown
@@ -37,7 +38,8 @@ def spawn(
     Not collective: call it from one process, under `if __name__ == "__main__":`. `fn`, `args` and
     the results must be picklable. The ranks share the cores, unless OMP_NUM_THREADS is set.
 
-    If a rank raises, the others are ended and its exception is raised here with its traceback.
+    If a rank raises, the others are ended and its exception is raised here with its traceback. No
+    rank outlives this call, or this process.
 
     Args:
         deadline: seconds that the whole job may take. With or without it, once one rank has
@@ -46,6 +48,8 @@ def spawn(
     """
     if not isinstance(nprocs, int) or nprocs < 1:
         raise ValueError(f"nprocs must be a positive integer, but is {nprocs!r}")
+    if deadline is not None and not (isinstance(deadline, int | float) and deadline > 0):
+        raise ValueError(f"deadline must be a positive number of seconds, but is {deadline!r}")
     job = pickle.dumps((fn, args, init_options))  # by value: torch's pickler would share tensors
     ends_at = time.monotonic() + (math.inf if deadline is None else deadline)
     listener = socket.create_server(("127.0.0.1", 0))  # held from here on, so nobody can take it
@@ -57,18 +61,22 @@ def spawn(
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-    pipes = [mp.Pipe(duplex=False) for _ in range(nprocs)]
-    writers = [writer for _, writer in pipes]
-    context = mp.start_processes(_run_rank, (writers, port, job), nprocs, join=False)
+    context = multiprocessing.get_context("spawn")
+    processes: list[Any] = []
+    readers: dict[Connection, int] = {}
     grace = 0.0
     try:
-        for writer in writers:
-            writer.close()
-        readers = {reader: rank for rank, (reader, _) in enumerate(pipes)}
-        results = _collect(readers, context.processes, ends_at, init_options.get("timeout", 600.0))
+        for rank in range(nprocs):
+            reader, writer = context.Pipe(duplex=False)
+            process = context.Process(target=_run_rank, args=(rank, nprocs, writer, port, job))
+            with writer:
+                process.start()
+            processes.append(process)
+            readers[reader] = rank
+        results = _collect(readers, processes, ends_at, init_options.get("timeout", 600.0))
         grace = _START_SECONDS
     finally:
-        for process in context.processes:
+        for process in processes:
             process.join(grace)
             process.kill()
             process.join()
@@ -108,10 +116,16 @@ def _collect(
     return [results[rank] for rank in sorted(results)]
 
 
-def _run_rank(rank: int, writers: list[Connection], port: int, job: bytes) -> None:
-    size, pipe = len(writers), writers.pop(rank)
-    for other in writers:
-        other.close()
+def _end_with_launcher() -> None:
+    """A launcher that is killed cannot end its ranks."""
+    launcher = multiprocessing.parent_process()
+    assert launcher is not None
+    launcher.join()
+    os._exit(1)
+
+
+def _run_rank(rank: int, size: int, pipe: Connection, port: int, job: bytes) -> None:
+    threading.Thread(target=_end_with_launcher, daemon=True).start()
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(rank),
@@ -136,6 +150,8 @@ def _run_rank(rank: int, writers: list[Connection], port: int, job: bytes) -> No
 
 def _pickled_error(error: BaseException, rank: int) -> bytes:
     trace = f"Raised on rank {rank}:\n{traceback.format_exc()}"
+    if isinstance(error, SystemExit):  # which would end the launcher, perhaps as a success
+        error = RankFailure(f"rank {rank} exited with sys.exit({error.code!r})")
     try:
         error = pickle.loads(pickle.dumps(error))
     except Exception:

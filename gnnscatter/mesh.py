@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
-import itertools
 import math
 import os
 import socket
@@ -18,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ._checks import check_choice
 from .control import Group, Links, Profile, World, header
-from .control._connect import connect, gather_objects, network
+from .control._connect import connect, gather_objects, joining, network, unused_store
 from .errors import CollectiveMismatch
 from .transport._courier import Courier
 from .transport._interface import Unavailable
@@ -28,7 +27,6 @@ __all__ = ["Mesh", "init", "profile", "shutdown"]
 
 _START_SECONDS = 60.0  # a short timeout must still leave the slowest rank time to import torch
 _current: Mesh | None = None
-_jobs = itertools.count()
 
 
 class Mesh:
@@ -98,15 +96,17 @@ def init(
         _check_options(backend, timeout)
     except ValueError as error:  # join first, so that all ranks can raise it
         problem, timeout = str(error), _START_SECONDS
-    patience = timedelta(seconds=max(timeout, _START_SECONDS))
+    seconds = max(timeout, _START_SECONDS)
+    patience = timedelta(seconds=seconds)
     with contextlib.ExitStack() as cleanup:
         if not dist.is_initialized():
-            store, rank, size = _rendezvous(os.environ.get("MASTER_PORT"))
-            job = f"gnnscatter/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_jobs)}"
-            store, library = dist.PrefixStore(job, store), _library(where)
-            dist.init_process_group(library, None, patience, size, rank, store)
+            with joining():
+                store, rank, size = _rendezvous(os.environ.get("MASTER_PORT"))
+                store = unused_store(store, rank, size, seconds)
+                dist.init_process_group(_library(where), None, patience, size, rank, store)
             cleanup.callback(_destroy, None)
 
+        @joining()
         def new_group(ranks: list[list[int]], library: str) -> Any:
             group = dist.new_subgroups_by_enumeration(ranks, patience, library)[0]
             cleanup.callback(_destroy, group)
@@ -120,7 +120,7 @@ def init(
             *gather_objects(mine, everyone), strict=True
         )
         columns = _agreed_graph_size(problems, asked)
-        links = Links(rank, connect(everyone, networks, patience.total_seconds()), timeout)
+        links = Links(rank, connect(everyone, networks, seconds), seconds)
         cleanup.callback(links.close)
 
         library = libraries[0] if len(set(libraries)) == 1 else "gloo"
@@ -138,9 +138,10 @@ def init(
             cleanup.callback(courier.close)
         except Unavailable as error:
             refusal = str(error)
-        if refusal := next(filter(None, data.share(refusal)), None):
+        if refusal := next(filter(None, world.share(refusal)), None):
             links.leave(linger=True)
             raise RuntimeError(refusal)
+        links.timeout = timeout  # only now: a transport may have had to compile
         _current = Mesh(world, graph, data, courier)
         _current._cleanup = cleanup.pop_all()
     return _current

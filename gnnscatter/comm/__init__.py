@@ -1,5 +1,22 @@
-"""Collectives for custom layers, on either axis of the mesh."""
+"""Communication for custom layers, along an axis of the mesh: "graph", "data" or "world".
 
-from ._collectives import all_reduce
+Ranks are numbered within the axis. Results are new tensors. With `async_op=True` a call returns a
+`Handle`, whose `wait()` gives the result; keep the input as it is until then.
+"""
 
-__all__ = ["all_reduce"]
+from ._collectives import all_gather, all_reduce, all_to_all, barrier, broadcast, reduce_scatter
+from ._handle import Handle
+from ._pairs import recv, send, sendrecv
+
+__all__ = [
+    "Handle",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "barrier",
+    "broadcast",
+    "recv",
+    "reduce_scatter",
+    "send",
+    "sendrecv",
+]

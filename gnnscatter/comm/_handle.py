@@ -18,3 +18,7 @@ class Handle:
         if self._finish is not None:
             self._result, self._finish = self._finish(), None
         return self._result
+
+
+def result_or_handle(finish: Callable[[], Any], op: str, async_op: bool) -> Any:
+    return Handle(finish, op) if async_op else finish()

@@ -1,4 +1,4 @@
-"""Opening a socket between every two ranks of a job."""
+"""Finding the other ranks of a job, and opening a socket between every two."""
 
 import contextlib
 import ipaddress
@@ -6,12 +6,13 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from ..errors import RankFailure
+from ._links import name_ranks
 
 _LOOPBACK = "127.0.0.1"
 
@@ -22,6 +23,49 @@ class _Listener(NamedTuple):
     token: bytes  # only the job's own ranks know it
 
 
+def unused_store(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
+    """Collective. A part of `store` that holds nothing from an earlier job.
+
+    torchrun keeps its store over restarts, and each host counts those differently. So rank 0 names
+    the job, in answer to a greeting that each rank makes up anew.
+    """
+    store, name = dist.PrefixStore("gnnscatter", store), secrets.token_hex(8)
+    deadline = time.monotonic() + timeout
+    missing = {0} if rank else set(range(1, size))
+    store.set(f"greeting/{rank}", name)
+    while missing:
+        if rank and store.check([f"answer/{name}"]):
+            name, missing = store.get(f"answer/{name}").decode(), set()
+            store.set(f"joined/{name}/{rank}", "")
+        elif not rank:
+            missing = {peer for peer in missing if not store.check([f"joined/{name}/{peer}"])}
+            for key in (f"greeting/{peer}" for peer in missing):
+                if store.check([key]):
+                    store.set(f"answer/{store.get(key).decode()}", name)
+        if missing and time.monotonic() > deadline:
+            raise RankFailure(
+                f"{name_ranks(missing)} did not arrive at gs.init within {timeout:g} s; "
+                "if one is only slow, raise gs.init(timeout=...)"
+            )
+        time.sleep(0.01 if missing else 0)
+    return dist.PrefixStore(name, store)
+
+
+@contextlib.contextmanager
+def joining() -> Iterator[None]:
+    """Round torch's calls in `gs.init`, where there may be no links yet to say who is missing."""
+    try:
+        yield
+    except RankFailure:
+        raise
+    except RuntimeError as error:
+        raise RankFailure(
+            f"a rank died or could not be reached in gs.init: {error}. On several hosts, name the "
+            "network interface in GLOO_SOCKET_IFNAME."
+        ) from error
+
+
+@joining()
 def gather_objects(value: Any, process_group: dist.ProcessGroup) -> list[Any]:
     values = [None] * process_group.size()
     dist.all_gather_object(values, value, group=process_group)

@@ -21,7 +21,7 @@ from ..errors import CollectiveMismatch
 from ._links import NAP_SECONDS, Links, name_ranks
 from ._profile import count_sent
 
-INPUT_ERRORS = (IndexError, TypeError, ValueError, NotImplementedError, OSError)
+INPUT_ERRORS = (IndexError, TypeError, ValueError, NotImplementedError, FileNotFoundError, OSError)
 _NAP = timedelta(seconds=NAP_SECONDS)
 
 
@@ -37,6 +37,17 @@ def header(op: str, **fields: object) -> Header:
     text = f"{op}({', '.join(f'{name}={value}' for name, value in fields.items())})"
     digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
     return Header(op, text, int.from_bytes(digest, signed=True))
+
+
+def report_error(error: Exception, rank: int | None) -> dict[str, str]:
+    """One of the INPUT_ERRORS as JSON, which `reported_error` turns back."""
+    kind = next(kind for kind in INPUT_ERRORS if isinstance(error, kind))
+    where = "" if rank is None else f" (on rank {rank})"
+    return {"error": kind.__name__, "message": str(error)[:2000] + where}
+
+
+def reported_error(report: dict[str, str]) -> Exception:
+    return next(k for k in INPUT_ERRORS if k.__name__ == report["error"])(report["message"])
 
 
 class Board(Protocol):
@@ -60,6 +71,7 @@ class Group:
         self.op = "init"
         # Completes the exchange in flight, if any. The next call runs it first.
         self.unfinished: Callable[[], object] | None = None
+        self.transfers: set[object] = set()  # sends and receives, which must outlive their handles
 
     def agree(self, call: Header, origin: int = 0) -> int:
         """Collective. Check that all ranks make this call, and return its sequence number.
@@ -76,9 +88,7 @@ class Group:
         if self.size == 1:
             raise error
         self._same("a call with bad input", 0, 0)
-        kind = next(kind for kind in INPUT_ERRORS if isinstance(error, kind))
-        message = str(error)[:2000] + ("" if relayed else f" (on rank {self.links.rank})")
-        self._raise_together({"error": kind.__name__, "message": message})
+        self._raise_together(report_error(error, None if relayed else self.links.rank))
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
@@ -112,8 +122,9 @@ class Group:
         self.finish(work, rows.device)
         return out
 
-    def finish(self, work: Any, device: torch.device) -> None:
+    def finish(self, work: Any, device: torch.device, op: str | None = None) -> None:
         """Wait, with the deadline, for a collective that was started on `process_group`."""
+        op = op or self.op
         if device.type == "cuda" and "nccl" in dist.get_backend(self.process_group):
             work.wait()  # only orders the streams; NCCL's watchdog holds the deadline
             return
@@ -122,11 +133,11 @@ class Group:
             with contextlib.suppress(RuntimeError):  # a real error is raised again below
                 work.wait(_NAP)
 
-        self.links.wait(self.op, lambda: () if work.is_completed() else self.peers, nap, False)
+        self.links.wait(op, lambda: () if work.is_completed() else self.peers, nap, False)
         try:
             work.wait()
         except RuntimeError as error:
-            self.links.explain(self.op, error, self.peers)
+            self.links.explain(op, error, self.peers)
 
     def _same(self, op: str, digest: int, origin: int) -> bool:
         if self.unfinished is not None:
@@ -145,7 +156,7 @@ class Group:
         reports = self.share(report)
         for each in reports:
             if "error" in each:
-                raise next(k for k in INPUT_ERRORS if k.__name__ == each["error"])(each["message"])
+                raise reported_error(each)
         sides: dict[str, list[int]] = {}
         for rank, each in zip(self.ranks, reports, strict=True):
             sides.setdefault(each["call"], []).append(rank)

@@ -40,6 +40,7 @@ class Links:
         self._selector = selectors.DefaultSelector()
         self._partial = dict.fromkeys(sockets, b"")
         self._mail: dict[tuple[int, str], deque[Any]] = defaultdict(deque)
+        self._expected: dict[tuple[int, str], deque[Callable[[Any], None]]] = defaultdict(deque)
         self._left: set[int] = set()
         self._died: set[int] = set()
         self._waiting: dict[int, tuple[str, list[int]]] = {}
@@ -60,6 +61,14 @@ class Links:
         boxes = {peer: self._mail[peer, channel] for peer in peers}
         self.wait(op, lambda: [peer for peer, box in boxes.items() if not box])
         return [box.popleft() for box in boxes.values()]
+
+    def expect(self, peer: int, channel: str, handler: Callable[[Any], None]) -> None:
+        """Pass the next message on `channel` to `handler`, within whichever call first sees it."""
+        self._poll(0)
+        if box := self._mail[peer, channel]:
+            handler(box.popleft())
+        else:
+            self._expected[peer, channel].append(handler)
 
     def check(self, op: str) -> None:
         """Raise if the job is known to have failed. Cheap enough for every call."""
@@ -166,10 +175,12 @@ class Links:
             for peer in sorted(late)[:8]
             if not culprits and peer in self._waiting
         )
+        waits = [(op, late), *self._waiting.values()]
+        ops = sorted({name for name, awaited in waits if culprits.intersection(awaited)}) or [op]
         return (
-            f"{name_ranks(culprits or late)} did not arrive at {op} within {self.timeout:g} s."
-            f"{elsewhere} Every rank must make the same collective calls, backward included; "
-            "if one is only slow, raise gs.init(timeout=...)."
+            f"{name_ranks(culprits or late)} did not arrive at {' or '.join(ops)} within "
+            f"{self.timeout:g} s.{elsewhere} Every rank must make the same collective calls, "
+            "backward included; if one is only slow, raise gs.init(timeout=...)."
         )
 
     def _poll(self, seconds: float) -> None:
@@ -191,6 +202,8 @@ class Links:
             self._left.add(peer)
         elif channel == "failure":
             self._record(_FAILURES[value[0]](value[1]))
+        elif handlers := self._expected.get((peer, channel)):
+            handlers.popleft()(value)
         elif channel != "waiting":
             self._mail[peer, channel].append(value)
         elif value:

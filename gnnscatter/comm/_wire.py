@@ -1,0 +1,28 @@
+"""Tensors as they travel: as bytes, because torch's backends know fewer dtypes than torch does."""
+
+import torch
+from torch import Tensor
+
+from .._checks import check_tensor
+from ..control import Group
+
+
+def check_sendable(name: str, value: object, group: Group) -> Tensor:
+    tensor = check_tensor(name, value)
+    return tensor if tensor.is_cpu else check_tensor(name, tensor, group.device)
+
+
+def as_bytes(t: Tensor) -> Tensor:
+    """A view, if `t` is contiguous."""
+    dense = t.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)  # a 1 may have any stride
+
+
+def describe(t: Tensor) -> list:
+    """What `allocate` needs, as JSON."""
+    return [str(t.dtype).removeprefix("torch."), list(t.shape), t.is_cpu]
+
+
+def allocate(description: list, device: torch.device) -> Tensor:
+    dtype, shape, on_cpu = description
+    return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu" if on_cpu else device)

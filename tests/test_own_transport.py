@@ -1,0 +1,47 @@
+"""The transport of docs/communication.md, as a user would write and check it."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import gnnscatter as gs
+
+PAGE = (Path(__file__).parents[1] / "docs/communication.md").read_text()
+(EXAMPLE,) = (b for b in re.findall(r"```python\n(.*?)```", PAGE, re.S) if "class Padded" in b)
+
+
+def _conforms(mesh, flaw):
+    page = {"__name__": "example"}
+    exec(EXAMPLE, page)
+
+    class Reversed(page["Padded"]):
+        def wait(self):
+            return super().wait().flip(0)
+
+    gs.transport.register_transport("reversed", Reversed)
+    device = mesh.device
+    gs.shutdown()
+    mesh = gs.init(backend=flaw or "padded", device=device)
+    assert mesh.backend == (flaw or "padded")
+    try:
+        gs.testing.check_transport(mesh, rounds=12)
+    except (AssertionError, gs.RankFailure) as error:
+        return repr(error)
+    finally:
+        gs.shutdown()
+
+
+def test_a_registered_transport_passes_and_a_wrong_one_fails(pool):
+    assert pool.run(_conforms, 3, None) == [None] * 3
+    pool.job = None
+    errors = pool.run(_conforms, 3, "reversed")
+    pool.job = None
+    assert any(re.match(r"AssertionError.*gather by a plan in round 0", e) for e in errors), errors
+
+
+def test_bad_registrations():
+    with pytest.raises(ValueError, match="other than auto"):
+        gs.transport.register_transport("shm", gs.transport.Transport)
+    with pytest.raises(TypeError, match="factory"):
+        gs.transport.register_transport("mine", "text")
