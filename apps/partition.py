@@ -5,11 +5,13 @@ from pathlib import Path
 
 import gnnscatter as gs
 
+from ._job import count
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="a graph file or an OGB folder")
     parser.add_argument(
-        "--parts", type=_positive, required=True, metavar="N", help="the size of a graph group"
+        "--parts", type=count, required=True, metavar="N", help="the size of a graph group"
     )
     parser.add_argument(
         "--out",
@@ -57,12 +59,6 @@ def run(args: argparse.Namespace) -> None:
     print(f"halo: {sum(made.halo):,} rows, at most {max(made.halo):,} in one part")
     print(f"balance: {made.balance:.3f} (the largest part's nodes + edges, over the mean)")
     print(f"wrote {args.out}")
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, but is {text!r}")
-    return int(text)
 
 
 def _columns(text: str) -> list[int | str]:

@@ -158,8 +158,9 @@ class DistGraph:
         """Collective. Take this rank's own edges, whose ends are in the partitions' numbering."""
         group = _mesh()._graph
         self.num_nodes, self._sources, self._targets = num_nodes, sources, targets
-        self.src_partition, self.src_node_ids = sources
-        self.partition, self.node_ids = targets
+        self.src_node_ids, self.node_ids = sources.ids, targets.ids
+        self.src_partition = sources.partition._of_rows(sources.ids)
+        self.partition = targets.partition._of_rows(targets.ids)
         first = self.partition.offsets[group.rank]
         by_target = kernels_for(group.device).group(dst - first, len(self.node_ids))
         order = by_target.col

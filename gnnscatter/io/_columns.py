@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from ._text import BLANKS, Text, clipped, is_blank, uncommented
@@ -20,6 +21,7 @@ _END = "(node|vertex)?({})(node|vertex)?(id|idx|index)?"
 _SOURCE = re.compile(_END.format("source|src|from|origin|sender"))
 _TARGET = re.compile(_END.format("target|tgt|destination|dest|dst|to|receiver"))
 _WEIGHT = re.compile("w|(edge)?weight.*")
+_AMOUNT = re.compile("value|cost|dist(ance)?|length|capacity|rating|score|sign|count|strength")
 _OTHER = re.compile(
     "|unnamed.*|(edge|row)?(id|key|index|idx|no|nr|type|label|class)|relation|ts|year|.*date"
     "|(date|unix)?time(stamp|set)?|unixts"
@@ -56,17 +58,17 @@ def read_head(text: Text, columns: Columns | None) -> Head:
         if len(row) > _MAX_ROW:
             raise text.error(f"an edge needs a few fields, but this has {len(row):,} characters")
         fields = _split(row, _separator(row))
-        first = next(filter(None, fields), "")
+        ids = list(filter(None, fields))[:2]
         if columns and isinstance(columns[0], int) and columns[0] < len(fields):
-            first = fields[columns[0]]
-        if named or _NUMBER.fullmatch(first):
+            ids = [fields[columns[0]]]
+        if named or all(map(_NUMBER.fullmatch, ids)):
             text.unread(line)
             return Head(comments, titles, row)
         titles[text.number], named = row, _names_ends(_names(row), columns)
         if len(titles) > _MAX_TITLES:
             break
     if titles and not named:
-        raise _no_edge(text, titles, list(titles)[:2][-1])
+        raise _no_edge(text, titles, list(titles)[:2][-1])  # the first may be a header
     if not titles and not comments:
         raise text.error("an edge list must have an edge or a header, but the file is empty")
     return Head(comments, titles, "")
@@ -76,8 +78,9 @@ def find_layout(text: Text, head: Head, columns: Columns | None, konect: bool) -
     separator, line = _separator(head.row), text.number + 1
     fields = _split(head.row, separator)
     names = _header(text, head, fields, columns)
-    if not names and fields == head.row.split():
-        separator = BLANKS  # tabs and spaces may be mixed
+    words = head.row.split()
+    if not names and columns is None and list(filter(None, fields)) == words:
+        fields = words  # tabs that indent or align
     if names and len(fields) > len(names):
         raise text.error(
             f"the header names {len(names)} columns, but this row has {len(fields)}; name all, and "
@@ -102,6 +105,8 @@ def find_layout(text: Text, head: Head, columns: Columns | None, konect: bool) -
         shown = clipped(", ".join(names or fields))
         cause = f"it is ambiguous which of the {width} columns {shown} make an edge; {_FIX}"
         raise text.error(cause, max(head.titles, default=line) if names else line)
+    if fields == words and (len(used) == width or konect):
+        separator = BLANKS  # no field may be empty, so tabs and spaces can be mixed
     return Layout(separator, width, tuple(used))
 
 
@@ -113,10 +118,10 @@ def _header(text: Text, head: Head, fields: list[str], columns: Columns | None) 
     last = max(head.titles)
     if _names_ends(names := _names(head.titles[last]), columns):
         return names
-    for line, title in head.titles.items():
+    for line, title in reversed(head.titles.items()):
         words = list(filter(None, _split(title, _separator(head.row))))
         numeric = any(map(_NUMBER.fullmatch, words))
-        if len(words) == len(fields) > 1 and (numeric or line != last):
+        if numeric if line == last else len(words) == len(fields) > 1:
             raise _no_edge(text, head.titles, line)
     return names if len(names) == len(fields) else []
 
@@ -135,9 +140,10 @@ def _by_name(names: list[str], fields: list[str]) -> list[int] | None:
             return None
         if len(plain) > 2 and set(ends) & set(others):
             return None
-    rest = [place for place in range(len(fields)) if place not in ends + others]
     weights = [place for place in weights if place not in ends] or [
-        place for place in rest if _NUMBER.fullmatch(fields[place])
+        place
+        for place, (name, field) in enumerate(zip_longest(names, fields, fillvalue=""))
+        if place not in ends + others and (_AMOUNT.fullmatch(name) or _NUMBER.fullmatch(field))
     ]
     return ends + weights if len(weights) <= 1 else None
 

@@ -11,7 +11,7 @@ import torch
 
 from ._columns import Columns, Head, find_layout, read_head
 from ._data import GraphData, node_limit, with_reverses
-from ._text import Text, joined, joined_edges
+from ._text import INT64, Text, joined, joined_edges
 
 _KONECT = re.compile(r"%\s*(sym|asym|bip)(\s+(un|pos|multi|sign|weight|dyn)\w*)?")
 _COUNT = re.compile(r"#\s*Nodes:\s*\d+\s+Edges:\s*(\d{1,20})|%\s*(\d{1,20})\s+\d+\s+\d+")
@@ -27,11 +27,12 @@ def read_edge_list(text: Text, columns: Columns | None, relabel: bool) -> GraphD
         for table in text.tables(separator, width, used):
             fix = "correct the line, or begin it with # if it is no edge"
             ends = [
-                text.integers(table[column], what, 0, 2**63 - 1, fix)
+                text.integers(table[column], what, 0, INT64, fix)
                 for column, what in zip(used, ("the source", "the target"), strict=False)
             ]
             blocks.append(ends)
-            weights += [text.reals(table[column], "the weight") for column in used[2:]]
+            fix = "correct the line, or name only the source and target in columns or --columns"
+            weights += [text.reals(table[column], "the weight", fix) for column in used[2:]]
             if (higher := np.maximum(*ends)).max() > largest:
                 largest, line = int(higher.max()), table.index[higher.argmax()]
     edges = joined_edges(blocks)

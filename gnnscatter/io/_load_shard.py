@@ -115,4 +115,5 @@ def _read_part(
             raise TypeError(f"{name} does not have {length} rows")
     check_ids(str(path), "src", arrays["src"], layouts[0].total)
     check_ids(str(path), "dst", arrays["dst"], last, first)
-    return sides(num_nodes) if isinstance(num_nodes, list) else num_nodes, sources, targets, arrays
+    bipartite = isinstance(num_nodes, list)
+    return sides(num_nodes) if bipartite else num_nodes, sources, targets, arrays

@@ -7,11 +7,12 @@ the manifest, which lists the names, is replaced.
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -76,31 +77,52 @@ def replace_contents(
 ) -> None:
     """At every moment the folder loads as the old shards, as the new ones, or not at all."""
     folder.mkdir(parents=True, exist_ok=True)
-    before, names = set(folder.iterdir()), []
+    with _locked(folder):
+        before, names = set(folder.iterdir()), []
+        try:
+            for rank, arrays in enumerate(parts):
+                pending = _write(folder, lambda file, arrays=arrays: np.savez(file, **arrays))
+                names.append(f"part-{rank:05}-{_digest(pending)}.npz")
+                pending.replace(folder / names[-1])
+            manifest = {"format": FORMAT, "version": VERSION, **facts, "parts": names}
+            pending = _write(
+                folder, lambda file: file.write(json.dumps(manifest, indent=1).encode())
+            )
+            sync(folder)
+        except BaseException:
+            _remove(set(folder.iterdir()) - before)
+            raise
+        pending.replace(folder / MANIFEST)
+        sync(folder)
+        _remove(before - {folder / name for name in names})
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        for rank, arrays in enumerate(parts):
-            pending = _write(folder, lambda file, arrays=arrays: np.savez(file, **arrays))
-            names.append(f"part-{rank:05}-{_digest(pending)}.npz")
-            pending.replace(folder / names[-1])
-        manifest = {"format": FORMAT, "version": VERSION, **facts, "parts": names}
-        pending = _write(folder, lambda file: file.write(json.dumps(manifest, indent=1).encode()))
-        _sync(folder)
-    except BaseException:
-        _remove(set(folder.iterdir()) - before)
-        raise
-    pending.replace(folder / MANIFEST)
-    _sync(folder)
-    _remove(before - {folder / name for name in names})
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BlockingIOError(
+                f"{folder}: shards must have one writer, but another is at work here; partition "
+                "in a single process, not under torchrun"
+            ) from None
+        except OSError:
+            pass  # network file systems may have no locks; the digests still expose a collision
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _write(folder: Path, fill: Callable[..., object]) -> Path:
     with (folder / _PENDING).open("wb") as file:
         fill(file)
-    _sync(folder / _PENDING)
+    sync(folder / _PENDING)
     return folder / _PENDING
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

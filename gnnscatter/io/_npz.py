@@ -154,7 +154,7 @@ def _rows(where: str, name: str, array: NDArray, count: int, unit: str) -> Tenso
             f"{where}: {name} must have a row for each of the {count:,} {unit}s, but has the shape "
             f"{list(array.shape)}"
         )
-    if name == "y" and array.shape[1:] == (1,):
+    if name != "x" and array.shape[1:] == (1,):
         array = array[:, 0]
     rows = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=False))
     if rows.is_floating_point():

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ._data import SPLITS, GraphData, check_memory, check_size
 from ._npz import from_arrays, load_arrays
-from ._text import Text, float_dtype, open_text
+from ._text import INT64, Text, float_dtype, open_text
 
 _Convert = Callable[[Text, pd.Series], NDArray]
 
@@ -112,7 +112,7 @@ def _table(
 
 
 def _count(text: Text, fields: pd.Series) -> NDArray:
-    return text.integers(fields, "the count", 0, 2**63 - 1, "correct the line")
+    return text.integers(fields, "the count", 0, INT64, "correct the line")
 
 
 def _nodes(count: int) -> _Convert:

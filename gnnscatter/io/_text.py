@@ -23,9 +23,12 @@ from ._data import check_memory
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 COMMENTS = ("#", "%", "//")
 BLANKS = r"\s+"
+INT64 = 2**63 - 1
 MAX_LINE = 2**28
 _BLOCK = 2**22
-_COMMENT = re.compile(r'^"?(#|%|//).*|\s(#|%\s|//)[^"]*$')
+# A spreadsheet's failed cell, such as #N/A or #DIV/0!, begins no comment.
+_HASH = r"#(?!N/A|[A-Z/0]+[!?])"
+_COMMENT = re.compile(rf'^"?({_HASH}|%|//).*|\s({_HASH}|%\s|//)[^"]*$')
 _GROUPED = r"[+-]?[1-9]\d{0,2},\d{3}"
 _COUNT = re.compile("[0-9]{1,40}")
 
@@ -83,7 +86,11 @@ class Text:
             if table is None or any(table[column].dtype.kind not in "if" for column in used):
                 end = "" if separator == BLANKS else separator + " "
                 lines = enumerate(map(uncommented, block.split("\n")), first)
-                rows = {n: line.rstrip(end) + "\n" for n, line in lines if not is_blank(line)}
+                rows = {
+                    number: line.rstrip(end) + "\n"
+                    for number, line in lines
+                    if not is_blank(line) or (width == 1 and line == '""')  # a lone empty field
+                }
                 table = self._parse("".join(rows.values()), separator, width, list(rows), str)
             self._kept += 8 * len(table) * len(used)
             check_memory(self.where(), "the rows up to here", self._kept)
@@ -93,7 +100,9 @@ class Text:
     def integers(self, fields: pd.Series, what: str, low: int, high: int, fix: str) -> NDArray:
         """`fields` as int64, all from `low` to `high` inclusive. "7.0" and "7e0" are 7."""
         values = pd.to_numeric(fields, errors="coerce").to_numpy()
-        rule = f"{what} must be a whole number from {low:,} to {high:,}"
+        rule = (
+            f"{what} must be a whole number from {low} to {'2^63 - 1' if high == INT64 else high}"
+        )
         if values.dtype.kind == "f":
             self.require(fields, np.floor(values) == values, rule, fix)
         self.require(fields, (values >= low) & (values <= high), rule, fix)
@@ -102,21 +111,22 @@ class Text:
             self.require(fields, values < 2**53, rounded, "write the column with digits only")
         return values.astype(np.int64)
 
-    def reals(self, fields: pd.Series, what: str) -> NDArray:
+    def reals(self, fields: pd.Series, what: str, fix: str = "correct the line") -> NDArray:
         """`fields` as finite numbers of torch's default dtype."""
-        text = fields
-        if fields.dtype.kind not in "if" and (commas := fields.str.contains(",")).any():
+        numeric = fields.dtype.kind in "if"
+        text = fields if numeric else fields.str.replace("\N{MINUS SIGN}", "-")
+        if not numeric and (commas := text.str.contains(",")).any():
             rule = f"{what} must have one kind of decimal mark, and no thousands separator"
-            fix = "write all numbers like 1234.5"
-            self.require(fields, ~fields.str.contains(".", regex=False), rule, fix)
-            self._decimal_comma |= not fields[commas].str.strip().str.fullmatch(_GROUPED).all()
+            plainly = "write all numbers like 1234.5"
+            self.require(fields, ~fields.str.contains(".", regex=False), rule, plainly)
+            self._decimal_comma |= not text[commas].str.strip().str.fullmatch(_GROUPED).all()
             rule = f"{what} must show whether its comma marks decimals or thousands"
-            self.require(fields, ~commas | self._decimal_comma, rule, fix)
-            text = fields.str.replace(",", ".")
+            self.require(fields, ~commas | self._decimal_comma, rule, plainly)
+            text = text.str.replace(",", ".")
         with np.errstate(over="ignore"):
             values = pd.to_numeric(text, errors="coerce").to_numpy().astype(float_dtype())
         rule = f"{what} must be a finite {values.dtype} number"
-        self.require(fields, np.isfinite(values), rule, "correct the line")
+        self.require(fields, np.isfinite(values), rule, fix)
         return values
 
     def require(self, fields: pd.Series, good: Any, rule: str, fix: str) -> None:
@@ -167,8 +177,8 @@ class Text:
         except pd.errors.ParserError as error:
             if long := re.search(r"in line (\d+), saw (\d+)", str(error)):
                 raise self.error(
-                    f"rows of this file must have {width} fields, but this one has {long[2]}; "
-                    "correct the line",
+                    f"the file's first lines call for {width} fields, but this row has {long[2]}; "
+                    "give all rows the same columns",
                     lines[int(long[1]) - 2],
                 ) from None
             table = None
@@ -176,7 +186,7 @@ class Text:
             odd = (
                 n for n, line in zip(lines, block.split("\n"), strict=False) if line.count('"') % 2
             )
-            cause = "a quote must be closed on its line, but this one is not; remove or close it"
+            cause = "a quoted field must end on its line, but this one does not; close the quote"
             raise self.error(cause, next(odd, lines[0]))
         return table.set_axis(lines)
 
