@@ -1,0 +1,42 @@
+"""Node classification with PyG. pyg_before.py is one process; pyg_after.py is any number.
+
+python pyg_before.py
+torchrun --nproc-per-node 2 pyg_after.py
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch_geometric.nn import BatchNorm, GATConv, GCNConv
+
+
+class Net(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.norm = GCNConv(16, 32), BatchNorm(32)
+        self.second = GATConv(32, 4, heads=2, concat=False)
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        return self.second(self.norm(self.first(x, edge_index)).relu(), edge_index)
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    # Four classes with noisy features. Most edges join nodes of one class.
+    y, edge_index = torch.randint(4, (500,)), torch.randint(500, (2, 12_000))
+    edge_index = edge_index[:, (y[edge_index[0]] == y[edge_index[1]]) | (torch.rand(12_000) < 0.1)]
+    x = F.one_hot(y, 16) + torch.randn(500, 16)
+
+    model = Net()
+    criterion = nn.CrossEntropyLoss(reduction="none")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+    for step in range(20):
+        optimizer.zero_grad()
+        loss = criterion(model(x, edge_index), y).mean()
+        loss.backward()
+        optimizer.step()
+        print(f"step {step} loss {loss.item():.5f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,11 @@
+"""The bridge to PyG: a model's own code, run on tensors that only look whole.
+
+Inside the model a tensor has its global shape and `edge_index` holds the caller's node ids, so all
+ranks take the same branches as one process would. Each torch function that meets such a tensor
+either has a rule here that gives the result of one process, or is refused.
+"""
+
+from . import _elements, _indexing, _products, _reductions, _scattering, _shapes  # noqa: F401
+from ._model import parallelize
+
+__all__ = ["parallelize"]

@@ -1,0 +1,126 @@
+"""The layers that get more than rules: refused outright, or sent to a faster or wider routine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from .._batch_norm import batch_norm
+from .._recompute import recomputing
+from ._fused import gcn_forward, propagate
+from ._tensor import (
+    Split,
+    graph_of,
+    outside_the_model,
+    refuse,
+    rows_of,
+    split,
+    split_all,
+    splits_in,
+    splitting,
+)
+
+_NEIGHBOURS = "searches all nodes for nearest neighbours"
+_FOREIGN = "calls kernels outside torch"
+REFUSED = {
+    "DynamicEdgeConv": _NEIGHBOURS,
+    "GravNetConv": _NEIGHBOURS,
+    "XConv": _NEIGHBOURS,
+    "CuGraphModule": _FOREIGN,
+    "FusedGATConv": _FOREIGN,
+    "SplineConv": _FOREIGN,
+    "GPSConv": "attends to every pair of nodes",
+    "MeshCNNConv": "depends on the order of the edges",
+    "PANConv": "builds powers of the adjacency matrix",
+    "WLConv": "numbers colours in the order of all nodes",
+}
+
+
+class Override:
+    """Stands in for a method of one module. Unlike a closure, it follows a deepcopy or a pickle."""
+
+    def __init__(self, module: nn.Module, name: str, function: Callable, *options: Any) -> None:
+        self.module, self.name, self.function, self.options = module, name, function, options
+        self._earlier = vars(module).get(name)
+        vars(module)[name] = self
+
+    @property
+    def original(self) -> Any:
+        return self._earlier or getattr(type(self.module), self.name).__get__(self.module)
+
+    __wrapped__ = original  # for inspect.signature
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self, *args, **kwargs)
+
+
+def _pyg_names(layer: nn.Module) -> list[str]:
+    kinds = type(layer).__mro__
+    return [kind.__name__ for kind in kinds if kind.__module__.startswith("torch_geometric.")]
+
+
+def check_supported(layer: nn.Module) -> None:
+    for name in _pyg_names(layer):
+        if name in REFUSED:
+            raise NotImplementedError(
+                f"{type(layer).__name__} {REFUSED[name]}, so gs.parallelize cannot run it exactly; "
+                "use another layer, or write it with gs.dist_gather and gs.dist_scatter"
+            )
+
+
+def override_layer(layer: nn.Module) -> None:
+    import torch_geometric.nn as pyg
+
+    if isinstance(layer, pyg.MessagePassing) and "propagate" not in vars(layer):
+        Override(layer, "propagate", propagate)
+    if "forward" in vars(layer):
+        return
+    forward = type(layer).forward
+    if forward is pyg.GCNConv.forward:
+        Override(layer, "forward", gcn_forward)
+    elif forward in (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward, pyg.BatchNorm.forward):
+        if not isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d):
+            Override(layer, "forward", _batch_norm, False)
+    elif forward is pyg.HeteroLinear.forward or forward.__module__.startswith("gnnscatter."):
+        Override(layer, "forward", _on_own_rows)
+
+
+def _batch_norm(call: Override, *args: Any, **kwargs: Any) -> Tensor:
+    (x,) = (*args, *kwargs.values())
+    if not recomputing():  # else a checkpoint repeats the last call
+        call.options = (splitting(),)
+    if not call.options[0] and not isinstance(x, Split):
+        return call.original(x)
+    layer: Any = call.module
+    state, lone = getattr(layer, "module", layer), getattr(layer, "allow_single_element", False)
+    if not isinstance(x, Split):
+        with outside_the_model():
+            return batch_norm(state, x, "data", lone)
+    if x.axis == 1:
+        refuse("rows as channels")
+    with outside_the_model():
+        return split(batch_norm(state, x.local, "world", lone), x.rows, x.axis)
+
+
+def _on_own_rows(call: Override, *args: Any, **kwargs: Any) -> Any:
+    """For layers that treat each row alone, or that communicate by themselves."""
+    if not (found := splits_in(args, kwargs)):
+        return call.original(*args, **kwargs)
+    rows, axis = found[0].rows, found[0].axis
+    for edge_index in found:
+        if graph_of(edge_index) is not None:
+            rows = edge_index.rows.ends[0]
+
+    def local(x: Tensor) -> Any:
+        if not isinstance(x, Split):
+            fits = x.shape[:1] == (found[0].rows.total,)
+            return rows_of(x, found[0].rows, 0) if fits else x
+        alike = x.rows.total == rows.total and not x.rows.ends
+        return graph_of(x) or (rows_of(x, rows, x.axis) if alike else x.local)
+
+    args, kwargs = tree_map_only(Tensor, local, (args, kwargs))
+    with outside_the_model():
+        return split_all(call.original(*args, **kwargs), rows, axis)

@@ -1,0 +1,156 @@
+"""Which positions of a tensor's split dimension each rank holds, and the routes to them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._checks import check_range
+from ...control import header
+from ...mesh import _mesh
+from ...ops import dist_gather, dist_scatter
+from ...partition import Partition
+from ...plan import Plan
+
+OP = "parallelize"
+_REMEMBERED = 8
+
+
+def share(what: str, value: Any) -> list[Any]:
+    """Collective. Every rank's small JSON value."""
+    group = _mesh()._graph
+    group.agree(header(OP, step=what))
+    return group.share(value)
+
+
+def everywhere(what: str, true_here: bool) -> bool:
+    """Collective."""
+    return all(share(what, true_here))
+
+
+class Layout:
+    """This rank holds the positions `ids`. A row's number is its place in all ranks' rows, joined.
+
+    Every method is collective, and all ranks hold corresponding layouts.
+
+    Attributes:
+        ends: for edges, the layouts of the destinations and of the sources.
+        parts: for a concatenation, the layouts that were joined.
+        blocks: for a dimension merged with its neighbours, `(outer, layout, inner)`.
+    """
+
+    def __init__(self, partition: Partition, ids: Tensor, ends: tuple[Layout, ...] = ()) -> None:
+        self.partition, self.total, self.ids, self.ends = partition, partition.total, ids, ends
+        self.parts: Sequence[Layout] = ()
+        self.blocks: tuple[int, Layout, int] | None = None
+        self._memory: list[tuple[tuple, Tensor | None, Any]] = []
+        self._name = object()  # stands for this layout in keys, without keeping it alive
+
+    @classmethod
+    def ranges(cls, partition: Partition) -> Layout:
+        group = _mesh()._graph
+        ends = partition.offsets[group.rank : group.rank + 2]
+        return cls(partition, torch.arange(*ends, device=group.device))
+
+    @classmethod
+    def even(cls, total: int) -> Layout:
+        return cls.ranges(Partition.even(total, _mesh().graph_size))
+
+    def remember(self, key: tuple, values: Tensor | None, build: Callable[[], Any]) -> Any:
+        """`build()`, or its earlier result for this key and these values.
+
+        Models derive the same masks and indices in every step. The ranks agree on hit or miss.
+        """
+        key = tuple(part._name if isinstance(part, Layout) else part for part in key)
+        hits = [
+            place
+            for place, (known, seen, _) in enumerate(self._memory)
+            if known == key and (seen is None or values is None or torch.equal(seen, values))
+        ]
+        if common := set(hits).intersection(*share(f"looking up {key[0]}", hits)):
+            entry = self._memory.pop(min(common))
+        else:
+            with torch.inference_mode(False), torch.no_grad():
+                entry = (key, None if values is None else values.clone(), build())
+        self._memory = [entry, *self._memory[: _REMEMBERED - 1]]
+        return entry[2]
+
+    def know(self, target: Layout, positions: Tensor, plan: Plan) -> None:
+        """Not collective. Take a plan that exists already."""
+        self._memory.append((("a plan", target._name), positions, plan))
+
+    def plan(self, positions: Tensor, target: Layout) -> Plan:
+        """The routes to `target`'s rows at `positions`, which has an entry per row of this one."""
+        positions = positions.long()
+        return self.remember(
+            ("a plan", target), positions, lambda: Plan(target.numbers(positions), target.partition)
+        )
+
+    def numbers(self, positions: Tensor) -> Tensor:
+        """The row numbers of `positions`."""
+        with _mesh()._graph.checking():
+            check_range("index", positions, 0, self.total, "check the model's inputs")
+        return positions if self._directory is None else dist_gather(self._directory, positions)
+
+    def same(self, other: Layout) -> bool:
+        return self is other or (
+            self.partition == other.partition
+            and everywhere("comparing rows", torch.equal(self.ids, other.ids))
+        )
+
+    def subset(self, mask: Tensor) -> Layout:
+        """The layout of `rows[mask]`."""
+
+        def build() -> Layout | None:
+            partition = Partition(share("counting a mask", int(mask.sum())))
+            if partition.total == self.total:
+                return None
+            chosen = dist_scatter(mask.long(), self._in_order)
+            before = sum(share("counting a mask", int(chosen.sum()))[: _mesh().graph_rank])
+            places = dist_gather(chosen.cumsum(0) + (before - 1), self._in_order)
+            return Layout(partition, places[mask], self.ends)
+
+        return self.remember(("a mask",), mask, build) or self
+
+    def join(self, others: Sequence[Layout]) -> Layout:
+        """The layout of `cat([rows, *others])`."""
+        parts = [self, *others]
+
+        def build() -> Layout:
+            starts = Partition(part.total for part in parts).offsets
+            sizes = map(sum, zip(*(part.partition.sizes for part in parts), strict=True))
+            ids = torch.cat([part.ids + start for part, start in zip(parts, starts, strict=False)])
+            joined = Layout(Partition(sizes), ids, self.ends)
+            # Copies, since a layout that its own memory refers to would outlive its graph.
+            joined.parts = [Layout(part.partition, part.ids, part.ends) for part in parts]
+            return joined
+
+        return self.remember(("a concatenation", *others), None, build)
+
+    def merged(self, outer: int, inner: int) -> Layout:
+        """Not collective. The layout of `[outer, rows, inner]`, flattened."""
+        if outer == inner == 1:
+            return self
+        before, after = (torch.arange(n, device=self.ids.device) for n in (outer, inner))
+        ids = (before[:, None, None] * self.total + self.ids[:, None]) * inner + after
+        merged = Layout(Partition(n * outer * inner for n in self.partition.sizes), ids.flatten())
+        merged.blocks = (outer, self, inner)
+        return merged
+
+    def end_with(self, total: int) -> Layout | None:
+        """Not collective. If these are edges, the layout of their `total` nodes."""
+        return next((end for end in self.ends if end.total == total), None)
+
+    @functools.cached_property
+    def _in_order(self) -> Plan:
+        return Plan(self.ids, Partition.even(self.total, len(self.partition.sizes)))
+
+    @functools.cached_property
+    def _directory(self) -> Tensor | None:
+        """Each position's row number, spread evenly over the ranks; None if they are equal."""
+        numbers = Layout.ranges(self.partition)
+        return None if self.same(numbers) else dist_scatter(numbers.ids, self._in_order)
