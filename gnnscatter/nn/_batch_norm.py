@@ -100,7 +100,7 @@ def _checked(module: nn.BatchNorm1d, x: object, device: torch.device) -> Tensor:
 
 
 def _normalised(module: nn.BatchNorm1d, x: Tensor, count: int, axis: str) -> Tensor:
-    """Collective. The variance is taken round the finished mean, so a large mean costs no digits."""
+    """Collective. The variance is taken round the mean, so a large mean costs no digits."""
     wide, others = x.to(ACCUMULATOR[x.dtype]), (0, *range(2, x.dim()))
     mean = all_reduce(wide.sum(others, keepdim=True), axis) / max(count, 1)
     centred = wide - mean

@@ -30,9 +30,11 @@ class CheckedGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return "gnnscatter"
 
+    @torch._disable_dynamo
     def allreduce(self, tensors: list[Tensor], options: Any) -> dist.Work:  # type: ignore[override]
         return self._run("allreduce", tensors, options)
 
+    @torch._disable_dynamo
     def broadcast(self, tensors: list[Tensor], options: Any) -> dist.Work:  # type: ignore[override]
         return self._run("broadcast", tensors, options)
 

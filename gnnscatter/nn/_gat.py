@@ -119,15 +119,18 @@ class GATConv(nn.Module):
         with _mesh()._graph.checking():
             sources, targets, attributes = self._checked(x, graph, edge_attr)
         edges = with_self_loops(graph).graph if self.add_self_loops else graph
+        values, by_source, by_target = self._project(sources, targets)
         weights = softmax(
-            self._logits(sources, targets, attributes, graph, edges), edges.dst._gather
+            self._logits(by_source, by_target, attributes, graph, edges), edges.dst._gather
         )
         weights = self.attention_dropout(weights, edges.edge_ids)
-        y = aggregate_halo(_OP, self._values(sources, weights.dtype), edges, weights)
-        y = y.flatten(1) if self.concat else y.mean(1)
+        y = aggregate_halo(_OP, values.unflatten(1, self.att_src.shape[1:]), edges, weights)
+        y = y if self.concat else y.mean(1)
         if self.res is not None and targets is not None:
-            y = y + linear(targets, self.res.weight)
-        y = (y if self.bias is None else y + self.bias).to(self.att_src.dtype)
+            y += linear(targets, self.res.weight).unflatten(1, y.shape[1:])
+        if self.bias is not None:
+            y += self.bias.view(y.shape[1:])
+        y = y.flatten(1).to(self.att_src.dtype)
         result = like_input(x, y, graph, 0)
         if not return_attention_weights:
             return result
@@ -138,35 +141,35 @@ class GATConv(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, heads={self.heads}"
 
-    def _values(self, sources: Tensor, dtype: torch.dtype) -> Tensor:
+    def _project(
+        self, sources: Tensor, targets: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The sources' messages, and each side's share of the logits."""
         lin: Any = self.lin or self.lin_src
-        return linear(sources, lin.weight).to(dtype).unflatten(1, (self.heads, self.out_channels))
-
-    def _scores(self, x: Tensor, lin: Any, att: Any) -> Tensor:
-        """`<lin(x), att>` per head. Folding `att` into the weight skips the wide product."""
-        total = ACCUMULATOR[att.dtype]
-        weight = lin.weight.to(total).unflatten(0, (self.heads, self.out_channels))
-        with torch.autocast(x.device.type, enabled=False):
-            return linear(x.to(total), (weight * att[0, :, :, None]).sum(1))
+        values = linear(sources, lin.weight).to(ACCUMULATOR[lin.weight.dtype])
+        src_side, dst_side = (sources, lin), (targets, self.lin or self.lin_dst)
+        if values.shape[1] < sources.shape[1]:  # start from the narrower rows
+            src_side = (values, None)
+            dst_side = src_side if targets is sources and self.lin else dst_side
+        by_target = None if targets is None else _scores(*dst_side, self.att_dst)
+        return values, _scores(*src_side, self.att_src), by_target
 
     def _logits(
         self,
-        sources: Tensor,
-        targets: Tensor | None,
+        by_source: Tensor,
+        by_target: Tensor | None,
         attributes: Tensor | None,
         graph: DistGraph,
         edges: DistGraph,
     ) -> Tensor:
         """Collective. `[E, heads]` for `edges`, which is `graph` with its loops."""
-        scores = self._scores(sources, self.lin or self.lin_src, self.att_src)
-        logits = edges.src._gather.apply(_OP, scores, False)
-        if targets is not None:
-            scores = self._scores(targets, self.lin or self.lin_dst, self.att_dst)
-            logits += edges.dst._gather.apply(_OP, scores, False)
+        logits = edges.src._gather.apply(_OP, by_source, False)
+        if by_target is not None:
+            logits += edges.dst._gather.apply(_OP, by_target, False)
         if attributes is not None:
-            scores = self._scores(attributes, self.lin_edge, self.att_edge)
+            scores = _scores(attributes, self.lin_edge, self.att_edge)
             if self.add_self_loops:
-                loops = self._scores(self._fill(attributes, graph), self.lin_edge, self.att_edge)
+                loops = _scores(self._fill(attributes, graph), self.lin_edge, self.att_edge)
                 scores = with_self_loops(graph).arrange(scores, loops)
             logits += scores
         return F.leaky_relu(logits, self.negative_slope, inplace=self.negative_slope >= 0)
@@ -210,8 +213,17 @@ class GATConv(nn.Module):
         return sources, targets, attributes
 
 
+def _scores(x: Any, lin: nn.Linear | None, att: Any) -> Tensor:
+    """`<lin(x), att>` per head. Folding `att` into the weight skips the wide product."""
+    att = att[0].to(ACCUMULATOR[att.dtype])
+    with torch.autocast(x.device.type, enabled=False):
+        if lin is None:
+            return linear(x, torch.block_diag(*att))
+        return linear(x.to(att.dtype), (lin.weight.unflatten(0, att.shape) * att[..., None]).sum(1))
+
+
 class _AttentionDropout(Dropout):
-    """PyG's state_dict has no keys for the seed and the step, so `gs.save` asks for them by name."""
+    """PyG's state_dict has no keys for the seed and step, so `gs.save` takes them by name."""
 
     _resumed_buffers = ("seed", "step")
 

@@ -99,8 +99,8 @@ class MoE(nn.Module):
         """`x` is `[..., channels]`.
 
         With `return_balance_loss` the result is `(y, loss)`, and the call is collective over all
-        ranks. The loss is `num_experts * sum(share of choices * mean probability)` over the experts,
-        which is 1 if they are used evenly. It is a `gs.mean_loss`: add it to the step's loss.
+        ranks. The loss is `num_experts * sum(share of choices * mean probability)` over the
+        experts: 1 if they are used evenly. It is a `gs.mean_loss`, to be added to the step's loss.
         """
         mesh = _mesh()
         with (mesh._world if return_balance_loss else mesh._graph).checking():
@@ -130,7 +130,7 @@ class MoE(nn.Module):
         check_features(self, local, self.router.weight)
         if len(self._experts.sizes) != mesh.graph_size:
             raise ValueError(
-                f"this MoE holds its experts for a graph group of {len(self._experts.sizes)} ranks, "
+                f"this MoE was built for a graph group of {len(self._experts.sizes)} ranks, "
                 f"but this one has {mesh.graph_size}; build it anew and use gs.load"
             )
         return local
@@ -138,7 +138,7 @@ class MoE(nn.Module):
     def _route(self, choices: Tensor, everywhere: bool) -> tuple[Plan, list[int], Tensor]:
         """Collective. Give each choice a row on its expert's rank, ordered by expert, then rank.
 
-        Also returns the local experts' numbers of rows, and all experts' (`everywhere`: in the job).
+        Also counts the rows of the local experts, and of all (`everywhere`: over all replicas).
         """
         mesh = _mesh()
         group = mesh._world if everywhere else mesh._graph

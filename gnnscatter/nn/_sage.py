@@ -88,14 +88,18 @@ class SAGEConv(nn.Module):
             own, bias = linear(targets, self.lin_r.weight, bias), None
         # On a tie, projecting first saves keeping the aggregate, unless nothing else needs the
         # aggregation's backward.
-        narrows = weight.shape[0] < weight.shape[1] + sources.requires_grad
+        learning = sources.requires_grad and torch.is_grad_enabled()
+        narrows = weight.shape[0] < weight.shape[1] + learning
         if narrows and self._ways in [("mean",), ("sum",), ("add",)]:
             y = _aggregate(linear(sources, weight), dim, graph, self._ways[0])
-            y = y if bias is None else y.add_(bias)
+            y = _plus(_plus(y, bias), own)
         else:
             parts = [_aggregate(sources, dim, graph, way) for way in self._ways]
-            y = linear(parts[0] if len(parts) == 1 else torch.cat(parts, -1), weight, bias)
-        y = y if own is None else y.add_(own)
+            y = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+            if own is None or dim or torch.is_autocast_enabled(y.device.type):
+                y = _plus(linear(y, weight, bias), own)
+            else:
+                y = _AddProduct.apply(own, y, weight)
         return like_input(x, F.normalize(y, dim=-1) if self.normalize else y, graph, dim)
 
     def extra_repr(self) -> str:
@@ -110,6 +114,29 @@ class SAGEConv(nn.Module):
             if self.root_weight and targets is not None:
                 fit(self, "x[1]", self.lin_r, targets)
         return sources, targets, dim
+
+
+class _AddProduct(torch.autograd.Function):
+    """`y += x W^T` with no temporary, and with the input's gradient in recycled memory."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.mark_dirty(y)
+        ctx.save_for_backward(x, weight)
+        return y.addmm_(x, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        _, for_x, for_weight = ctx.needs_input_grad
+        return grad, linear(grad, weight.T) if for_x else None, grad.T @ x if for_weight else None
+
+
+def _plus(y: Tensor, other: Tensor | None) -> Tensor:
+    """In place, except on a batch: that may be an empty view, which autograd would cut loose."""
+    if other is None:
+        return y
+    return y.add_(other) if y.dim() == 2 else (y + other).to(y.dtype)
 
 
 @operation(_OP)

@@ -13,6 +13,9 @@ from ._launch import Kernel, compiled, run, type_name
 from ._llvm import LINE, SIZE, pointer, prefetch
 
 _AHEAD = 12
+# A loop over a narrow head ends before its vector part begins, unless its length is compiled in.
+# That takes a variant per width, which only a large call repays.
+_NARROW, _LARGE = 32, 1 << 20
 
 
 @register_jitable
@@ -28,7 +31,7 @@ def _dot(a: Any, b: Any, length: Any, total: Any) -> Any:
 
 
 @functools.cache
-def _edge_dot(dtype: torch.dtype, index_dtype: torch.dtype, masked: bool) -> Kernel:
+def _edge_dot(dtype: torch.dtype, index_dtype: torch.dtype, masked: bool, fixed: int) -> Kernel:
     real, index = type_name(dtype), type_name(index_dtype)
     size, number = SIZE[real], getattr(numba, real)
 
@@ -36,8 +39,8 @@ def _edge_dot(dtype: torch.dtype, index_dtype: torch.dtype, masked: bool) -> Ker
         begin: int, end: int, width: int, heads: int, out: int, ptr: int,
         col: int, at_rows: int, at_cols: int, x: int, scale: int, y: int,
     ) -> None:  # fmt: skip
-        starts, cols, part = pointer(ptr, "int64"), pointer(col, index), width // heads
-        final = starts[end] - 1
+        starts, cols = pointer(ptr, "int64"), pointer(col, index)
+        part, final = fixed if fixed else width // heads, starts[end] - 1
         for row in range(begin, end):
             for k in range(starts[row], starts[row + 1]):
                 coming = at_cols + cols[min(k + _AHEAD, final)] * width * size
@@ -58,7 +61,7 @@ def _edge_dot(dtype: torch.dtype, index_dtype: torch.dtype, masked: bool) -> Ker
                         total = _dot(a, b, part, total)
                     pointer(out, real)[k * heads + head] = total
 
-    return compiled(edge_dot, real, index, masked)
+    return compiled(edge_dot, real, index, masked, fixed)
 
 
 @functools.cache
@@ -111,9 +114,11 @@ def edge_dot(
     width = at_rows[0].numel()
     marks = (0, 0, 0) if ties is None else map(_address, ties)
     operands = (*csr.addresses, at_rows.data_ptr(), at_cols.data_ptr(), *marks)
-    kernel = _edge_dot(out.dtype, csr.col.dtype, ties is not None)
+    part, work = width // _heads(out), csr.entries * width
+    fixed = part if ties is None and part < _NARROW and work >= _LARGE else 0
+    kernel = _edge_dot(out.dtype, csr.col.dtype, ties is not None, fixed)
     args = (width, _heads(out), out.data_ptr(), *operands)
-    run(kernel, 0, csr.rows, csr.entries * width, csr, args)
+    run(kernel, 0, csr.rows, work, csr, args)
 
 
 def tied_sum(out: Tensor, term: Term, ties: Ties, transposed: bool) -> None:
