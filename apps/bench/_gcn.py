@@ -65,7 +65,7 @@ class Gcn(Case):
     def update(self) -> str:
         for parameter in self.model.parameters():
             if parameter.grad is not None:
-                parameter -= 0.1 * parameter.grad
+                parameter.sub_(parameter.grad, alpha=0.1)
         return f"loss {self.loss.item():.4f}"
 
     @torch.no_grad()
