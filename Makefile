@@ -1,15 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+READY_CUDA := .venv/ready-cuda
 
 .PHONY: setup bench test lint
 
 setup: $(READY)
 
-$(READY): pyproject.toml setup.py $(wildcard ci/requirements*.txt)
+$(READY): pyproject.toml setup.py ci/requirements.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -r ci/requirements.txt
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+$(READY_CUDA): ci/requirements-cuda.txt | $(READY)
+	$(BIN)/pip install --quiet --no-compile --no-deps -r $<
 	touch $@
 
 bench: $(READY)
@@ -20,5 +25,5 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint
+test: lint $(READY_CUDA)
 	$(BIN)/pytest

@@ -10,6 +10,7 @@ from ..control import header, operation
 from ..mesh import Mesh
 from ..partition import Partition
 from ..plan import Plan, _checked_ids
+from ..transport._interface import Unavailable
 
 
 def fetch(mesh: Mesh, x: Tensor, index: Tensor, partition: Partition, out_of_range: str) -> Tensor:
@@ -18,7 +19,14 @@ def fetch(mesh: Mesh, x: Tensor, index: Tensor, partition: Partition, out_of_ran
         ids = _checked_ids(index, partition.total, out_of_range).to(mesh.device)
     grad = x.requires_grad and torch.is_grad_enabled()
     call = header("dist_gather", dtype=x.dtype, row_shape=tuple(x.shape[1:]), requires_grad=grad)
-    return _Fetch.apply(x, ids.clone() if grad else ids, partition, mesh, mesh._graph.agree(call))
+    number = mesh._graph.agree(call)
+    try:
+        return _Fetch.apply(x, ids.clone() if grad else ids, partition, mesh, number)
+    except Unavailable:  # no room for all of x, but a plan needs room only for the rows that travel
+        return Plan(ids, partition)._gather.apply("dist_gather", x, False)
+    except BaseException as error:
+        mesh._graph.links.abandon("dist_gather", error)
+        raise
 
 
 class _Fetch(torch.autograd.Function):

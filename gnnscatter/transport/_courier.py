@@ -6,6 +6,7 @@ import warnings
 from ..control import Group, count_sent
 from ._interface import Outgoing, Route, Transport, Unavailable
 from ._registry import REGISTERED
+from ._requirements import lacks_kernels
 from ._torch import TorchTransport
 
 
@@ -18,8 +19,17 @@ class Courier:
         self.group, self._auto = group, backend == "auto"
         self._retired: list[Transport] = []
         self.backend, self.transport = "torch", TorchTransport(group)
+        if group.device.type == "cuda":
+            _require_kernels(group)
         if backend in REGISTERED:
             self.backend, self.transport = backend, REGISTERED[backend](group)
+        elif backend == "nvshmem" or (self._auto and group.device.type == "cuda"):
+            from ._nvshmem import NvshmemTransport
+
+            try:
+                self.backend, self.transport = "nvshmem", NvshmemTransport(group)
+            except Unavailable as reason:
+                self._fall_back(reason, expected=False)
         elif backend == "shm" or (self._auto and group.device.type == "cpu"):
             from ._shm import ShmTransport
 
@@ -48,3 +58,11 @@ class Courier:
         self.backend, self.transport = "torch", TorchTransport(self.group)
         if not expected and self.group.rank == 0:
             warnings.warn(f'gnnscatter uses backend="torch" because {reason}', stacklevel=2)
+
+
+def _require_kernels(group: Group) -> None:
+    """Collective. Every transport runs our local kernels, so there is nothing to fall back to."""
+    if problem := next(filter(None, group.share(lacks_kernels())), None):
+        raise Unavailable(
+            f'gnnscatter cannot run on a GPU: {problem}. Or pass device="cpu" to gs.init.'
+        )

@@ -28,11 +28,22 @@ class HeapTransport(Transport):
 
     @abc.abstractmethod
     def _resize(self, capacity: int) -> None:
-        """Collective. Replace the windows, contents lost, or raise Unavailable and keep them."""
+        """Collective. Replace the windows, contents lost, or raise Unavailable.
+
+        After that, the windows are as they were, or they are gone and `capacity` is 0.
+        """
 
     @abc.abstractmethod
     def _window(self, rank: int) -> Tensor:
         """The bytes of a rank's window, as this rank addresses them."""
+
+    def _rows_needed(self, route: Route) -> int:
+        """How many rows a window must hold. The same on all ranks."""
+        return route.largest_inbox
+
+    def _place(self, route: Route, peer: int, first: int) -> tuple[int, int]:
+        """The window and the row in it where a peer's rows, from outbox row `first`, are made."""
+        return peer, route.lands_at[peer]
 
     def _reserve(self, size: int) -> None:
         """Collective. Make the windows at least `size` bytes, with headroom if there is space."""
@@ -57,22 +68,24 @@ class HeapTransport(Transport):
         window = self._window(rank)[first * size : (first + count) * size]
         return window.view(dtype).view(count, *shape)
 
+    def _receivers(self, route: Route) -> list[int]:
+        """Starting at the next rank, so that senders don't all write to one peer."""
+        rank, size = self.group.rank, self.group.size
+        return [step % size for step in range(rank + 1, rank + size) if route.sends[step % size]]
+
     def _layout(
         self, route: Route, dtype: torch.dtype, shape: tuple[int, ...]
     ) -> tuple[Tensor, list[tuple[Tensor, int]]]:
-        """Collective. This rank's inbox, and for each receiver its place and first outbox row."""
+        """Collective. This rank's inbox, and for each of `_receivers` its place and first row."""
         key = route, dtype, shape
         if (layout := self._layouts.get(key)) is None:
-            self._reserve(route.largest_inbox * dtype.itemsize * math.prod(shape))
-            rank, size = self.group.rank, self.group.size
-            firsts = list(accumulate(route.sends, initial=0))
-            places = [  # starting at the next rank, so that senders don't all write to one peer
-                (self._rows(peer, route.lands_at[peer], rows, dtype, shape), firsts[peer])
-                for peer in (step % size for step in range(rank + 1, rank + size))
-                if (rows := route.sends[peer])
-            ]
+            self._reserve(self._rows_needed(route) * dtype.itemsize * math.prod(shape))
+            firsts, places = list(accumulate(route.sends, initial=0)), []
+            for peer in self._receivers(route):
+                where = self._place(route, peer, firsts[peer])
+                places.append((self._rows(*where, route.sends[peer], dtype, shape), firsts[peer]))
             if len(self._layouts) >= 256:
                 self._layouts.clear()
-            layout = self._rows(rank, 0, route.inbox_rows, dtype, shape), places
+            layout = self._rows(self.group.rank, 0, route.inbox_rows, dtype, shape), places
             self._layouts[key] = layout
         return layout

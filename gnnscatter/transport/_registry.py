@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ..control import Group
 from ._interface import Transport
 
-BUILT_IN = ("auto", "shm", "torch")
+BUILT_IN = ("auto", "nvshmem", "shm", "torch")
 REGISTERED: dict[str, Callable[[Group], Transport]] = {}
 
 

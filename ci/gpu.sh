@@ -1,0 +1,76 @@
+#!/usr/bin/env bash
+# Tests and times the GPU path from this checkout, offline, on one GPU or several.
+#
+#   ci/gpu.sh [STAGE...]    default: all of them; their limits add up to under 8 minutes
+#
+# PYTHON needs the dependencies, the cu12 or cu13 extra's packages, pytest, pytest-timeout and
+# torch_geometric, but not gnnscatter itself. Logs go to LOGS (default: build/gpu).
+set -uo pipefail
+cd "$(dirname "$0")/.." || exit
+python=${PYTHON:-python3}
+logs=${LOGS:-build/gpu}
+stages=(compile kernels one-pe two-pes conformance sanitizer targets)
+chosen=("${@:-${stages[@]}}")
+for name in "${chosen[@]}"; do
+  if [[ " ${stages[*]} " != *" $name "* ]]; then
+    echo "a stage must be one of ${stages[*]}, but is $name" >&2
+    exit 2
+  fi
+done
+
+packages=$(mktemp -d)
+trap 'rm -r "$packages"' EXIT
+ln -s "$PWD/gnnscatter" "$packages/gnnscatter"
+ln -s "$PWD/cuda" "$packages/gnnscatter_cuda"
+ln -s "$PWD/apps" "$packages/gnnscatter_apps"
+export PYTHONPATH=$packages${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+export NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME=lo GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo
+export NVSHMEM_REMOTE_TRANSPORT=${NVSHMEM_REMOTE_TRANSPORT:-none}
+
+# Without this, the tests would skip and every stage would pass.
+if ! arch=$(timeout 30 "$python" -c \
+  'import torch; print("sm_%d%d" % torch.cuda.get_device_capability())' 2>/dev/null); then
+  echo "ci/gpu.sh needs a GPU that torch sees:" >&2
+  timeout 30 "$python" -m gnnscatter_apps doctor >&2
+  exit 2
+fi
+
+mkdir -p "$logs"
+table=() failed=0
+
+# stage NAME SECONDS COMMAND...: timeout ends the command's whole process group.
+stage() {
+  local name=$1 limit=$2 began=$SECONDS result=passed
+  shift 2
+  [[ " ${chosen[*]} " == *" $name "* ]] || return 0
+  echo "== $name"
+  timeout --kill-after=2 "$limit" "$@" >"$logs/$name.log" 2>&1
+  case $? in
+    0) ;;
+    124 | 137) result="timed out" failed=1 ;;
+    127) result="not installed" failed=1 ;;
+    *) result=FAILED failed=1 ;;
+  esac
+  if [[ $result == passed && $name != targets ]]; then
+    tail -n 1 "$logs/$name.log"
+  else
+    tail -n 40 "$logs/$name.log"
+  fi
+  table+=("$(printf '%-13s%-15s%4d s' "$name" "$result" $((SECONDS - began)))")
+}
+
+pytest=("$python" -m pytest -q --tb=short -p no:cacheprovider)
+stage compile 45 "$python" -m gnnscatter_apps doctor --compile "$arch"
+stage kernels 45 "${pytest[@]}" tests/test_cuda_kernels.py -k hardware
+stage one-pe 40 "${pytest[@]}" tests/test_cuda_transport.py -k "hardware and one_pe"
+stage two-pes 55 "${pytest[@]}" tests/test_cuda_transport.py -k "hardware and two_pes"
+stage conformance 80 env GNNSCATTER_TEST_DEVICE=cuda GNNSCATTER_TEST_BACKENDS=nvshmem,torch \
+  "${pytest[@]}" tests/test_conformance.py -k test_transport_conforms
+# torch's allocator would hide an access past the end of a tensor.
+stage sanitizer 70 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+  compute-sanitizer --tool memcheck --error-exitcode 1 "$python" tests/test_cuda_kernels.py
+stage targets 100 "$python" ci/gpu_targets.py --check
+
+printf '\n%s; logs in %s\n' "$arch" "$logs"
+printf '%s\n' "${table[@]}"
+exit $failed

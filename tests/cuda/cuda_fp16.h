@@ -1,0 +1,3 @@
+#pragma once
+
+typedef _Float16 __half;

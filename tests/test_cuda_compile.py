@@ -1,0 +1,105 @@
+"""The real compiler and the real NVSHMEM device library, with no GPU; and the doctor."""
+
+import re
+import shutil
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from gnnscatter_apps.cli import main
+
+import gnnscatter as gs
+from gnnscatter.kernels.cuda import _compile
+from gnnscatter.transport._requirements import lacks_nvshmem
+
+WORDS, SHAPES = (1, 2, 4, 8, 16), ("packed", "single")
+KERNELS = {
+    "gather.cu": {f"gather_{size}" for size in WORDS},
+    "reduce.cu": {f"{how}_{shape}" for how in ("sum", "max", "min") for shape in SHAPES},
+    "edges.cu": {f"{op}_{shape}" for op in ("dot", "tied_dot", "tied_sum") for shape in SHAPES},
+    "rma.cu": {"meet", "put", *(f"fetch_{size}" for size in WORDS)},
+}
+
+
+@pytest.fixture
+def sources(tmp_path, monkeypatch):
+    """A copy of the sources to edit, and an empty cache."""
+    if problem := lacks_nvshmem():
+        pytest.skip(problem)
+    folder = shutil.copytree(_compile.source_folder(), tmp_path / "cuda")
+    monkeypatch.setattr(_compile, "source_folder", lambda: folder)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return folder
+
+
+def readelf(option, code, folder):
+    (folder / "module.cubin").write_bytes(code)
+    command = ["readelf", "--wide", option, folder / "module.cubin"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_every_kernel_compiles_and_links_without_spilling(sources, capsys, arch):
+    assert main(["doctor", "--compile", arch]) == 0
+    table = re.findall(r"(?m)^(\S+\.cu(?: \(\w+\))?) +(\w+) +\d+ +(\d+)$", capsys.readouterr().out)
+    assert sorted(table) == sorted(
+        (str(unit), name, "0") for unit in _compile.UNITS for name in KERNELS[unit.source]
+    )
+    with mock.patch.object(_compile, "build", side_effect=AssertionError("not cached")):
+        symbols = readelf("--syms", _compile.cubin(_compile.RMA, arch), sources)
+    for name in ("nvshmemi_device_state_d", "nvshmemi_device_lib_version_d"):
+        assert re.search(rf"(?m)OBJECT +GLOBAL .* \d+ {name}$", symbols)
+    assert not re.search(r"UND \S*nvshmem", symbols)
+
+
+def test_the_report_shows_spills(sources, monkeypatch):
+    options = _compile._options
+    monkeypatch.setattr(_compile, "UNITS", [_compile.EDGES[torch.float64]])
+    monkeypatch.setattr(_compile, "_options", lambda *args: [*options(*args), "-maxrregcount=24"])
+    assert any(kernel.spilled_bytes for kernel in gs.transport.compile_kernels("sm_90"))
+
+
+def test_the_cache_follows_the_headers_and_may_be_unwritable(sources, monkeypatch):
+    before = _compile.cubin(_compile.GATHER, "sm_90")
+    header = sources / "common.cuh"
+    header.write_text(header.read_text().replace("BATCH = 4", "BATCH = 2"))
+    after = _compile.cubin(_compile.GATHER, "sm_90")
+    assert after != before
+    monkeypatch.setenv("XDG_CACHE_HOME", str(header))
+    assert _compile.cubin(_compile.GATHER, "sm_90") == after
+
+
+@pytest.mark.parametrize(
+    ("arch", "text", "message"),
+    [
+        ("90", "", "written like sm_90"),
+        ("sm_12", "", "does not compile for sm_12"),
+        ("sm_90", "nonsense", "rma.cu(1): error"),
+        ("sm_90", "__device__ void absent(); __global__ void k() { absent(); }", "absent"),
+    ],
+)
+def test_the_doctor_fails_when_a_kernel_does_not_build(sources, capsys, arch, text, message):
+    (sources / "rma.cu").write_text(text)
+    with mock.patch.object(_compile, "UNITS", [_compile.RMA]):
+        assert main(["doctor", "--compile", arch]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_the_doctor_lists_backends_with_their_fixes(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    assert main(["doctor"]) == 0
+    out = capsys.readouterr().out
+    assert re.search(r"nvshmem +cuda +cannot run", out) and re.search(r"shm +cpu +ready", out)
+    assert re.search(r'cupy cannot be imported .*pip install "\.\[cu1[23]\]"', out)
+    assert main(["doctor", "--compile", "sm_90"]) == 1
+
+
+def cuda_modules(mesh):
+    gs.dist_gather(torch.ones(1, 2), torch.tensor([0, 1]))
+    return [name for name in sys.modules if name.startswith(("cupy", "nvshmem", "cuda.core"))]
+
+
+def test_a_cpu_job_imports_no_cuda_package(pool):
+    assert pool.run(cuda_modules, 2, device="cpu") == [[], []]

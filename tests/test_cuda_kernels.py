@@ -1,0 +1,229 @@
+"""The local GPU kernels against plain torch on the CPU."""
+
+import itertools
+
+import torch
+from cuda_pools import gpu  # noqa: F401
+from reference import close, exact
+
+import gnnscatter as gs
+from gnnscatter.kernels import ACCUMULATOR, Csr, Term, Ties
+from gnnscatter.kernels import cuda as kernels
+
+# Around the batch of loads, and around one piece and two; 17,000 makes the pieces longer.
+LENGTHS = [0, 1, 3, 4, 5, 0, 127, 128, 129, 2, 256, 257, 700, 0]
+HUB = [2, 17_000, 0]
+SOURCES = 40
+
+
+def pattern(device, lengths=LENGTHS, dtype=torch.int32):
+    ptr = torch.tensor([0, *lengths]).cumsum(0)
+    return Csr(ptr.to(device), torch.randint(SOURCES, (int(ptr[-1]),), dtype=dtype).to(device))
+
+
+def small(*shape, dtype, device):
+    """Integers, so that any order of summing gives the same bits."""
+    return torch.randint(-4, 5, shape).to(device, dtype)
+
+
+def shifted(tensor):
+    """A copy that begins one element past an aligned address."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor)
+
+
+def written(kernel, shape, dtype, device):
+    """The output of `kernel(out)`, which must leave its neighbours alone."""
+    whole = torch.full((shape[0] + 32, *shape[1:]), 99, dtype=dtype, device=device)
+    kernel(whole[16:-16])
+    assert (whole[:16] == 99).all() and (whole[-16:] == 99).all()
+    return whole[16:-16].cpu()
+
+
+def ends(csr):
+    return torch.repeat_interleave(csr.ptr.cpu().diff()), csr.col.cpu().long()
+
+
+def scaled(weight, rows):
+    if weight is None:
+        return rows
+    weight = weight.cpu().view(len(rows), -1)
+    return rows * weight.repeat_interleave(rows.shape[1] // weight.shape[1], 1)
+
+
+def reduced(terms, how):
+    total = ACCUMULATOR[terms[0].rows.dtype]
+    index = torch.cat([ends(term.csr)[0] for term in terms])
+    messages = torch.cat([scaled(w, x.cpu().to(total)[ends(csr)[1]]) for csr, w, x in terms])
+    out = messages.new_zeros(terms[0].csr.rows, messages.shape[1])
+    name = {"sum": "sum", "max": "amax", "min": "amin"}[how]
+    index = index[:, None].expand_as(messages)
+    return out.scatter_reduce_(0, index, messages, name, include_self=False)
+
+
+def check_gather(mesh):
+    dtypes = (torch.uint8, torch.float16, torch.float32, torch.int64)
+    for dtype, width, count in itertools.product(dtypes, (1, 3, 16, 70, 200), (1, 6, 301)):
+        rows, more = (
+            small(n, width, dtype=torch.int8, device=mesh.device).to(dtype) for n in (9, 5)
+        )
+        slots = torch.randint(-1, 14, (count,), dtype=(torch.int32, torch.int64)[count % 2])
+        want = torch.cat([rows, more, rows[:1] * 0]).cpu()[slots]
+        for source in (rows, shifted(rows)):
+            args = (slots.to(mesh.device), source, more)
+            got = written(lambda out: kernels.gather(out, *args), want.shape, dtype, mesh.device)
+            exact(got, want)
+
+
+def check_reduce(mesh):
+    device = mesh.device
+    a, b = pattern(device), pattern(device, LENGTHS[::-1], torch.int64)
+    shapes = [(1, 0), (13, 1), (16, 0), (6, 2), (48, 3), (264, 1)]
+    for dtype, (width, heads) in itertools.product(ACCUMULATOR, shapes):
+        total = ACCUMULATOR[dtype]
+        terms = []
+        for csr, kind in ((a, dtype), (b, total)):
+            weight = small(csr.entries, heads, dtype=total, device=device).squeeze(1)
+            rows = small(SOURCES, width, dtype=kind, device=device)
+            terms.append(Term(csr, weight if heads else None, rows))
+        for how, used, kind in itertools.product(("sum", "max", "min"), (1, 2), {dtype, total}):
+            want = reduced(terms[:used], how).to(kind)
+            for first, last in ((0, a.rows), (9, 12)):
+
+                def kernel(out):
+                    kernels.reduce(out, terms[:used], how, first=first)
+
+                exact(written(kernel, (last - first, width), kind, device), want[first:last])
+
+
+def check_same_bits(mesh):
+    """However a sum is launched: with local entries first, in ranges of rows, or unaligned."""
+    device = mesh.device
+    for dtype, lengths in itertools.product((torch.float32, torch.bfloat16), (LENGTHS, HUB)):
+        a, b = pattern(device, lengths), pattern(device, lengths[::-1])
+        x, inbox = torch.randn(SOURCES, 8).to(device, dtype), torch.randn(SOURCES, 8).to(device)
+        own, remote = Term(a, torch.rand(a.entries).to(device), x), Term(b, None, inbox)
+        divisor, bias = torch.rand(a.rows).to(device) + 1, torch.randn(8).to(device)
+        whole, late, unaligned, parts = x.new_empty(4, a.rows, 8)
+        kernels.reduce(whole, [own, remote], divisor=divisor, bias=bias)
+        want = reduced([own, remote], "sum") / divisor.cpu()[:, None] + bias.cpu()
+        close(whole, want.to(dtype), rtol=1e-3 if dtype is torch.float32 else 1e-2, atol=1e-2)
+
+        start = late if dtype is torch.float32 else inbox.new_empty(a.rows, 8)
+        kernels.reduce(start, [own])
+        kernels.reduce(late, [remote], start=start, divisor=divisor, bias=bias)
+        kernels.reduce(
+            unaligned, [own._replace(rows=shifted(x)), remote], divisor=divisor, bias=bias
+        )
+        for row in range(a.rows):
+            by = divisor[row, None]
+            kernels.reduce(parts[row, None], [own, remote], first=row, divisor=by, bias=bias)
+        for other in (late, unaligned, parts):
+            exact(other, whole)
+
+
+def check_special_values(mesh):
+    csr = pattern(mesh.device)
+    for dtype, how in itertools.product((torch.float64, torch.float16), ("sum", "max", "min")):
+        x = -torch.randint(1, 5, (SOURCES, 8)).to(dtype)
+        x[:, 0], x[:, 1], x[3, 2], x[5, 3] = -torch.inf, torch.inf, torch.nan, torch.inf
+        terms = [Term(csr, None, x.to(mesh.device))]
+        got = written(
+            lambda out: kernels.reduce(out, terms, how), (csr.rows, 8), dtype, mesh.device
+        )
+        exact(got, reduced(terms, how).to(dtype))
+    limits = torch.tensor([[-(2**63), 2**63 - 1, 2**53 + 1]]).expand(SOURCES, 3).contiguous()
+    for how in ("max", "min"):
+        terms, out = [Term(csr, None, limits.to(mesh.device))], csr.ptr.new_empty(csr.rows, 3)
+        kernels.reduce(out, terms, how)
+        exact(out, reduced(terms, how))
+
+
+def check_edges(mesh):
+    device, csr = mesh.device, pattern(mesh.device)
+    row, col = ends(csr)
+    shapes = [(1, 1), (13, 1), (16, 2), (6, 2), (160, 1)]
+    for dtype, (width, heads) in itertools.product((torch.float32, torch.float64), shapes):
+        near, chosen = small(2, csr.rows, width, dtype=dtype, device=device)
+        far, sent = small(2, SOURCES, width, dtype=dtype, device=device)
+        weight, scale = small(2, csr.entries, heads, dtype=dtype, device=device).squeeze(2)
+        chosen[8, 0] = sent[:9, 0] = torch.nan
+        a, b = near.cpu()[row], far.cpu()[col]
+
+        def tied(messages, extremes):
+            return (messages == extremes) | (messages.isnan() & extremes.isnan())
+
+        for factor in (None, scale):
+            forward = tied(scaled(factor, sent.cpu()[col]), chosen.cpu()[row])
+            backward = tied(scaled(factor, chosen.cpu()[row]), sent.cpu()[col])
+            ties = Ties(sent, factor, chosen)
+            for marks, mask in ((None, 1), (ties, forward)):
+
+                def dot(out):
+                    kernels.edge_dot(out, csr, near, far, marks)
+
+                want = (a * b * mask).view(csr.entries, heads, -1).sum(2).squeeze(1)
+                exact(written(dot, want.shape, dtype, device), want)
+            for marks, mask in ((ties, forward), (Ties(chosen, factor, sent), backward)):
+
+                def total(out):
+                    kernels.tied_sum(out, Term(csr, weight, far), marks, mask is backward)
+
+                want = a.new_zeros(csr.rows, width).index_add_(0, row, scaled(weight, b) * mask)
+                exact(written(total, want.shape, dtype, device), want)
+
+
+def check_sorts(mesh):
+    for length, dtype in itertools.product((0, 1, 200), (torch.int32, torch.int64)):
+        keys = torch.randint(-1, 9, (length,), dtype=dtype)
+        csr = kernels.group(keys.to(mesh.device), 11)
+        rows = [part.tolist() for part in csr.col.split(csr.ptr.diff().tolist())]
+        assert rows == [[i for i, key in enumerate(keys.tolist()) if key == k] for k in range(11)]
+        found, places = kernels.distinct(keys.to(mesh.device))
+        assert found.tolist() == sorted(set(keys.tolist()))
+        exact(found[places], keys.long())
+
+
+def check_wide_offsets(mesh):
+    """Rows that lie past 2^32 elements. On a CPU the untouched pages cost nothing."""
+    last, device = 2**22, mesh.device
+    x = torch.empty(last + 1, 1024, dtype=torch.float16, device=device)
+    x[0], x[last] = 0, small(1024, dtype=x.dtype, device=device)
+    index = torch.tensor([last], dtype=torch.int32, device=device)
+    out = x.new_zeros(2, 1, 1024)
+    kernels.gather(out[0], index, x)
+    kernels.reduce(out[1], [Term(Csr(torch.arange(2, device=device), index), None, x)])
+    exact(out, x[last].expand(2, 1, -1))
+
+
+def test_gather(gpu):
+    gpu.run(check_gather, 1, backend="torch")
+
+
+def test_reduce(gpu):
+    gpu.run(check_reduce, 1, backend="torch")
+
+
+def test_sums_have_the_same_bits_however_they_are_launched(gpu):
+    gpu.run(check_same_bits, 1, backend="torch")
+
+
+def test_nan_infinity_and_integer_limits(gpu):
+    gpu.run(check_special_values, 1, backend="torch")
+
+
+def test_edge_dot_and_tied_sums(gpu):
+    gpu.run(check_edges, 1, backend="torch")
+
+
+def test_sorts(gpu):
+    gpu.run(check_sorts, 1, backend="torch")
+
+
+def test_wide_offsets(gpu):
+    gpu.run(check_wide_offsets, 1, backend="torch")
+
+
+if __name__ == "__main__":  # in one process, for compute-sanitizer
+    one_rank = gs.init(backend="torch", device="cuda")
+    for check in (check_gather, check_reduce, check_same_bits, check_edges):
+        check(one_rank)

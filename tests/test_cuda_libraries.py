@@ -1,0 +1,131 @@
+"""Our calls into the real NVSHMEM, CuPy and torch.cuda, as far as they go without a GPU."""
+
+import contextlib
+import inspect
+import pkgutil
+import re
+import warnings
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from cuda_pools import emulated  # noqa: F401
+from cuda_shim import Machine, state
+from pool import Pool
+
+import gnnscatter as gs
+from gnnscatter.transport import _courier, _nvshmem_world
+from gnnscatter.transport._interface import Unavailable
+from gnnscatter.transport._requirements import lacks_nvshmem
+
+
+@pytest.fixture
+def libraries():
+    if problem := lacks_nvshmem():
+        pytest.skip(problem)
+
+
+@pytest.fixture
+def fresh():
+    """Ranks that no other test uses, on a machine with no GPU."""
+    if torch.cuda.is_available():
+        pytest.skip("needs a machine with no GPU")
+    ranks = Pool()
+    yield ranks
+    ranks.close()
+
+
+def bootstrap(mesh):
+    assert lacks_nvshmem() is None
+    from nvshmem import bindings
+
+    messages = []
+    with mock.patch.dict("os.environ", NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME="lo"):
+        for _ in range(2):
+            with pytest.raises(Unavailable) as caught:
+                _nvshmem_world.bootstrap(mesh._graph, lambda: None)
+            messages.append(str(caught.value))
+            for thread in _nvshmem_world.abandoned:
+                thread.join()
+    assert gs.comm.all_reduce(torch.ones(1)).item() == 2
+    return bindings.init_status(), bindings.my_pe(), bindings.n_pes(), messages
+
+
+def test_the_real_bootstrap_runs_and_a_failed_gpu_set_up_is_an_exception(libraries, fresh):
+    for rank, (status, pe, count, messages) in enumerate(fresh.run(bootstrap, 2, backend="torch")):
+        assert (status, pe, count) == (1, rank, 2)
+        assert "found each other, but the GPU set-up failed" in messages[0]
+        assert "an earlier job in this process failed" in messages[1]
+
+
+def choose_for_a_gpu(mesh, absent):
+    group, missing = mesh._graph, {absent: None} if mesh.rank == 1 else {}
+    with (
+        mock.patch.object(group, "device", torch.device("cuda")),
+        mock.patch.dict("sys.modules", missing),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        try:
+            backend = _courier.Courier(group, "auto", True, False).backend
+        except Unavailable as error:
+            return str(error)
+    return backend, [str(each.message) for each in caught if "gnnscatter" in str(each.message)]
+
+
+def test_auto_says_once_why_it_does_without_nvshmem(libraries, fresh):
+    (first, [why]), second = fresh.run(choose_for_a_gpu, 2, "nvshmem.bindings", backend="torch")
+    assert (first, second) == ("torch", ("torch", []))
+    assert re.search(r"rank 1: nvshmem.bindings cannot be imported .* pip install", why)
+
+
+def test_a_gpu_job_without_the_kernels_packages_is_refused(libraries, fresh):
+    for message in fresh.run(choose_for_a_gpu, 2, "cupy", backend="torch"):
+        assert re.search(r'cupy cannot be imported .* pip install .* device="cpu"', message)
+
+
+def use_everything(mesh):
+    gs.testing.check_transport(mesh, 1)
+    gs.shutdown()
+    return set(state.calls)
+
+
+def signature_of(function):
+    """Cython keeps the signatures of classes and methods in their docstrings, with C types."""
+    with contextlib.suppress(ValueError):
+        signature = inspect.signature(function)
+        if "*args" not in str(signature):
+            return signature
+    if not (found := re.match(r"\s*[\w.]+\((.*)\)", function.__doc__ or "")):
+        return inspect.Signature()  # then we must pass nothing
+    kind, parameters = inspect.Parameter.POSITIONAL_OR_KEYWORD, []
+    for each in filter(None, found[1].split(", ")):
+        name, _, default = each.partition("=")
+        default = default or inspect.Parameter.empty
+        parameters.append(inspect.Parameter(name.split()[-1], kind, default=default))
+    return inspect.Signature(parameters)
+
+
+def test_our_arguments_bind_to_the_real_signatures(libraries, emulated):
+    calls = emulated.run(use_everything, 2, machine=Machine(shared_card=True))[0]
+    calls |= emulated.run(use_everything, 2, machine=Machine())[0]
+    assert len({name for name, _, _ in calls}) > 30
+    for name, count, keywords in sorted(calls):
+        signature_of(pkgutil.resolve_name(name)).bind(*range(count), **dict.fromkeys(keywords))
+
+
+def test_what_the_stand_ins_assume_holds_for_the_real_packages(libraries):
+    import cupy
+    from nvshmem import bindings
+
+    assert bindings.uniqueid_dtype.itemsize == _nvshmem_world._UNIQUE_ID_BYTES
+    statuses = bindings.Init_status
+    assert statuses.STATUS_IS_BOOTSTRAPPED == _nvshmem_world._BOOTSTRAPPED
+    assert statuses.STATUS_IS_INITIALIZED == _nvshmem_world._READY
+    assert statuses.STATUS_LIMITED_MPG == _nvshmem_world._SHARING_WITHOUT_MPS
+    stream = SimpleNamespace(cuda_stream=1234)
+    stream.__cuda_stream__ = torch.cuda.Stream.__cuda_stream__.__get__(stream)
+    assert cupy.cuda.Stream.from_external(stream).ptr == 1234
+    assert cupy.cuda.function.Module().ptr == 0
+    assert cupy._core._scalar.CScalar(2**40).descr == "int64"

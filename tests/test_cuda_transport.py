@@ -1,0 +1,307 @@
+"""The nvshmem transport: on the shim in every arrangement of PEs, and on a GPU if there is one."""
+
+import contextlib
+import functools
+import time
+import warnings
+from unittest import mock
+
+import cuda_shim
+import pytest
+import reference
+import torch
+from cuda_pools import disposable, emulated, gpu  # noqa: F401
+from cuda_shim import Machine, state
+from reference import close, exact, part, uneven
+
+import gnnscatter as gs
+from gnnscatter.kernels.cuda._compile import RMA
+from gnnscatter.transport import Outgoing, _nvshmem
+
+check_transport = gs.testing.check_transport
+ARRANGEMENTS = [(1, "all"), (2, "all"), (2, "none"), (3, "all"), (3, "none"), (3, "neighbours")]
+
+
+def conform(mesh):
+    state.launches.clear(), state.calls.clear()
+    check_transport(mesh)
+    return {name.split("_")[0] for name, _ in state.launches}, {call[0] for call in state.calls}
+
+
+@pytest.mark.parametrize("shared_card", [False, True], ids=["signals", "barriers"])
+@pytest.mark.parametrize(("size", "mapped"), ARRANGEMENTS)
+def test_conformance(emulated, size, mapped, shared_card):
+    kernels, calls = emulated.run(conform, size, machine=Machine(mapped, shared_card))[0]
+    assert ("fetch" in kernels) == (size > 1)
+    assert ("put" in kernels) == (mapped != "all")
+    assert ("meet" in kernels) == (size > 1 and not shared_card)
+    assert ("nvshmem.bindings.barrier_all_on_stream" in calls) == (size > 1 and shared_card)
+
+
+def check_derivatives(mesh):
+    sizes, entries = uneven(9, mesh.graph_size), uneven(30, mesh.graph_size)
+    index, edges = torch.randint(-1, 9, (30,)), torch.randint(9, (2, 30))
+    x, src, weight = (torch.randn(shape).double() for shape in ((9, 2, 2), (30, 3), (30, 2)))
+    rows, items, partition = part(mesh, sizes), part(mesh, entries), gs.Partition(sizes)
+    same = reference.assert_same_derivatives
+    same(
+        lambda x: gs.dist_gather(x, items(index)), lambda x: reference.gather(x, index),
+        [x], [rows], items,
+    )  # fmt: skip
+    graph = gs.DistGraph.from_global(edges, 9, partitioner=partition)
+    for how in reference.REDUCTIONS:
+        ours = functools.partial(
+            gs.dist_scatter, index=items(index), dim_size=partition, reduce=how
+        )
+        theirs = functools.partial(reference.scatter, index=index, size=9, reduce=how)
+        same(ours, theirs, [src], [items], rows)
+        same(
+            lambda x, w: gs.dist_aggregate(x, graph, w, reduce=how),
+            lambda x, w: reference.aggregate(x, edges, 9, w, how),
+            [x, weight], [rows, lambda w: w.to(mesh.device)[graph.edge_ids]], rows,
+        )  # fmt: skip
+
+
+def check_gcn(mesh):
+    from torch_geometric.nn import GCNConv
+
+    hub = torch.stack([torch.randint(200, (900,)), torch.zeros(900, dtype=torch.int64)])
+    edges = torch.cat([torch.randint(200, (2, 900)), hub, hub.flip(0)], 1)
+    x, theirs, ours = torch.randn(200, 12), GCNConv(12, 8), gs.nn.GCNConv(12, 8).to(mesh.device)
+    ours.load_state_dict(theirs.state_dict())
+    graph, model = gs.DistGraph.from_global(edges, 200), gs.DataParallel(ours)
+    y, want = model(graph.shard(x), graph), theirs(x, edges)
+    gs.mean_loss(y.square()).backward()
+    want.square().mean().backward()
+    close(y, graph.shard(want), rtol=1e-4, atol=1e-4)
+    close(ours.lin.weight.grad, theirs.lin.weight.grad, rtol=1e-4, atol=1e-5)
+
+
+def check_everything(mesh):
+    check_derivatives(mesh)
+    check_gcn(mesh)
+    return mesh.backend
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("size", [1, 2], ids=["one_pe", "two_pes"])
+def test_results_and_gradients(gpu, size, backend):
+    if backend == "auto" and hasattr(gpu, "builds"):  # the shim's device is a CPU to `auto`
+        backend = "nvshmem"
+    used = gpu.run(check_everything, size, backend=backend)
+    assert set(used) == {"torch" if backend == "torch" else "nvshmem"}
+
+
+def fetch_many(mesh):
+    """More rows than the staging holds, and more bytes than one block puts."""
+    with mock.patch.multiple(_nvshmem, _STAGING_BLOCKS=1, _PUT_BYTES=1000):
+        sizes, rank = uneven(300, mesh.size), mesh.rank
+        for dtype, width in ((torch.uint8, 3), (torch.float16, 5), (torch.float32, 132)):
+            x = torch.randint(100, (300, width)).to(dtype)
+            index = torch.randint(-1, 300, (mesh.size, 333))[rank]
+            for how in (index, gs.Plan(index, gs.Partition(sizes))):
+                got = gs.dist_gather(part(mesh, sizes)(x), how)
+                exact(got, torch.cat([x, x[:1] * 0])[index])
+
+
+def test_large_transfers_go_in_parts(emulated):
+    emulated.run(fetch_many, 3, machine=Machine("neighbours"))
+
+
+def ring(mesh, rows=4, width=8):
+    """Rows, and a plan that takes all of the next rank's."""
+    x = torch.full((rows, width), float(mesh.graph_rank), device=mesh.device)
+    index = torch.arange(rows) + (mesh.graph_rank + 1) % mesh.graph_size * rows
+    return x, gs.Plan(index, gs.Partition([rows] * mesh.graph_size))
+
+
+def planned_step(mesh):
+    graph = gs.DistGraph.from_global(torch.randint(20, (2, 6000)), 20)
+    layer, x = gs.nn.GCNConv(8, 4), graph.shard(torch.randn(20, 8)).requires_grad_()
+
+    def step():
+        messages = gs.dist_gather(layer(x, graph), graph.src)
+        gs.dist_scatter(messages, graph.dst, reduce="mean").sum().backward()
+
+    step()
+    state.calls.clear(), state.launches.clear()
+    with contextlib.ExitStack() as stack:
+        for read in ("item", "tolist", "nonzero", "cpu", "numpy", "__int__", "__bool__"):
+            stack.enter_context(mock.patch.object(torch.Tensor, read, side_effect=AssertionError))
+        step()
+    return {call[0] for call in state.calls}, state.launches
+
+
+def test_a_planned_step_never_waits_or_allocates_and_overlaps_local_edges(emulated):
+    calls, launches = emulated.run(planned_step, 2)[0]
+    assert not [call for call in calls if "synchronize" in call or call.startswith("nvshmem")]
+    streams = "".join(stream[0] for _, stream in launches)
+    assert launches[0] == ("meet", "side") and "sccc" in streams
+
+
+def outrun(mesh):
+    """Hosts run ahead of their streams, so rank 0 starts anew while rank 1 reads its inbox."""
+    transport, route = mesh._courier.transport, ring(mesh)[1]._gather.routes[0]
+    for value in (1, 2):
+        transport.start(route, Outgoing(torch.float32, (8,), lambda out, _: out.fill_(value)))
+        inbox = transport.wait()
+        time.sleep(0.2 * mesh.rank)
+        assert (inbox == value).all()
+
+
+@pytest.mark.parametrize("shared_card", [False, True], ids=["signals", "barriers"])
+def test_an_inbox_is_not_overwritten_while_it_is_read(emulated, shared_card):
+    emulated.run(outrun, 2, machine=Machine(shared_card=shared_card))
+
+
+def replicas(mesh):
+    """Only the second graph group grows its heap, and makes more calls."""
+    for rows in [4, 3000][: 1 + mesh.data_rank]:
+        x, plan = ring(mesh, rows, 1024)
+        assert (gs.dist_gather(x, plan) == 1 - mesh.graph_rank).all()
+    check_transport(mesh, 3, seed=mesh.data_rank)
+    return mesh._courier.transport.capacity
+
+
+def test_graph_groups_in_a_larger_job_are_independent(emulated):
+    a, b, c, d = emulated.run(replicas, 4, graph_parallel=2, machine=Machine("none"))
+    assert a == b < c == d
+
+
+@contextlib.contextmanager
+def job(**options):
+    """In place of the pool's, which is on the torch backend. A failure spoils the pool's ranks."""
+    gs.shutdown()
+    try:
+        yield gs.init(device="cpu", **options)
+    finally:
+        gs.shutdown()
+
+
+def refusal(_, options):
+    with pytest.raises(RuntimeError) as caught, job(backend="nvshmem", **options):
+        pass
+    assert not isinstance(caught.value, gs.RankFailure)
+    return str(caught.value)
+
+
+def refusals(pool, size, machine, **options):
+    return pool.run(refusal, size, options, machine=machine, backend="torch")
+
+
+def test_the_nvshmem_backend_explains_a_cpu_device(pool):
+    messages = pool.run(refusal, 2, {}, backend="torch", device="cpu")
+    pool.job = None
+    assert all("needs a GPU, but the device is cpu" in message for message in messages)
+
+
+def test_two_groups_cannot_share_cards_without_mps(disposable):
+    for message in refusals(disposable, 4, Machine(shared_card=True), graph_parallel=2):
+        assert "only one graph group on a host" in message
+
+
+def test_a_set_up_that_fails_on_one_rank_is_an_error_on_all(disposable):
+    for message in refusals(disposable, 3, Machine(broken_rank=1)):
+        assert "on rank 1" in message and "GPU set-up failed" in message
+
+
+def test_a_full_gpu_is_an_error_before_nvshmem_starts(disposable):
+    for message in refusals(disposable, 2, Machine(free_bytes=1 << 20)):
+        assert "Free some GPU memory" in message
+
+
+FAULTS = {
+    "no quiet after gets": ((r"quiet_warp\(\);(?=\s+if \(unmapped)", ""), "received wrong rows"),
+    "no quiet after puts": ((r"(?m)^    quiet_warp\(\);", ""), "received wrong rows"),
+    "a get into private memory": (
+        (r"staging \+ warp \* WARP", "out + first"),
+        "a local buffer outside the symmetric heap",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_shim_catches_a_planted_fault(disposable, fault):
+    edit, message = FAULTS[fault]
+    cuda_shim.build(disposable.builds, RMA, "rma_faulty", edit)
+    assert all(
+        message in each for each in refusals(disposable, 2, Machine("none", rma="rma_faulty"))
+    )
+
+
+def too_small(mesh):
+    x, plan = ring(mesh, 40_000)
+    with pytest.raises(RuntimeError, match=r"cannot allocate 1\.2 MiB of symmetric memory"):
+        gs.dist_gather(x, plan)
+    # All of x doesn't fit, but these rows do, and the job goes on.
+    assert gs.dist_gather(x, torch.tensor([0, 79_999]))[:, 0].tolist() == [0, 1]
+    mesh._courier._auto = True
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert (gs.dist_gather(x, plan) == 1 - mesh.rank).all()
+    return mesh.backend, ["cannot allocate" in str(each.message) for each in caught]
+
+
+def test_a_heap_that_cannot_grow_raises_and_auto_falls_back(emulated):
+    results = emulated.run(too_small, 2, machine=Machine(heap_bytes=1 << 20))
+    assert results == [("torch", [True]), ("torch", [])]
+
+
+def restart(_):
+    for _ in range(2):
+        with job(backend="nvshmem") as mesh:
+            x, plan = ring(mesh)
+            gs.dist_gather(x, plan, async_op=True)
+            assert state.nvshmem.status >= 2
+        assert state.nvshmem.status == 0
+
+
+@pytest.mark.parametrize("shared_card", [False, True], ids=["signals", "barriers"])
+def test_shutdown_releases_everything(disposable, shared_card):
+    disposable.run(restart, 2, machine=Machine(shared_card=shared_card), backend="torch")
+
+
+def exit_early(mesh):
+    """Rank 0 ends as a script without gs.shutdown() does, so rank 1 must not finalise alone."""
+    if mesh.rank == 0:
+        gs.mesh._leave()
+    else:
+        time.sleep(0.2)
+        gs.shutdown()
+    return state.nvshmem.status
+
+
+def test_nobody_finalises_alone(disposable):
+    assert disposable.run(exit_early, 2) == [2, 2]
+
+
+def stall(mesh, how):
+    """Rank 1 agrees to an exchange, and its device never gets there."""
+    x, plan = ring(mesh)
+    if mesh.rank == 1:
+        if how == "dies":
+            mesh._courier.transport.start = lambda *_: mesh._graph.links.close() or time.sleep(1)
+        else:
+            mesh._courier.transport.start = lambda *_: time.sleep(2)
+        gs.dist_gather(x, plan, async_op=True)
+        return None
+    assert gs.dist_gather(x, plan).isnan().all()
+    with pytest.raises(gs.RankFailure) as caught:
+        gs.mean_loss(x)
+    gs.shutdown()
+    with pytest.raises(RuntimeError, match=r"earlier job .* start a new one"):
+        _nvshmem.World(mock.Mock(**ALONE))
+    return str(caught.value)
+
+
+ALONE = {"device": torch.device("cpu"), "rank": 0, "ranks": [0], "share": lambda value: [value]}
+
+
+def test_a_late_device_is_a_rank_failure_at_the_next_call(disposable):
+    message = disposable.run(stall, 2, "is late", timeout=0.7)[0]
+    assert "the GPU of rank 1 did not arrive at an exchange within 0.7 s" in message
+
+
+def test_a_lost_rank_ends_the_wait_on_the_device(disposable):
+    assert "rank 1 died" in disposable.run(stall, 2, "dies", timeout=1000.0)[0]
