@@ -72,6 +72,7 @@ def gradients(mesh):
         "unused": {"find_unused_parameters": True},
         "unused view": {"find_unused_parameters": True, "gradient_as_bucket_view": True},
         "only sharded": {},
+        "wrapped again": {},
     }
     for case, options in cases.items():
         reference = Embedded().to(mesh.device, torch.float64)
@@ -84,6 +85,10 @@ def gradients(mesh):
             module.table += mesh.data_rank
             module.head.weight += mesh.rank
         model = gs.DataParallel(module, **options)
+        if case == "wrapped again":
+            gs.mean_loss(model(1, True)).backward()
+            model.zero_grad()
+            model = gs.DataParallel(module)
         pairs = list(zip(module.parameters(), reference.parameters(), strict=True))
         for ours, theirs in pairs:
             assert torch.equal(ours, own_part(theirs, ours))
@@ -99,11 +104,9 @@ def gradients(mesh):
                 gs.mean_loss(model(mesh.data_rank + step + 1, rare[mesh.data_rank])).backward()
             for ours, theirs in pairs if sync else ():
                 assert_close(ours.grad, own_part(theirs.grad, ours), msg=f"{case}, step {step}")
-        for order in 2.0, float("inf"):
-            norm = gs.nn.clip_grad_norm_(model.parameters(), 1 / (order == 2 or 100), order)
-            expected = nn.utils.clip_grad_norm_(
-                reference.parameters(), 1 / (order == 2 or 100), order
-            )
+        for order, most in (2.0, 1.0), (float("inf"), 0.01):
+            norm = gs.nn.clip_grad_norm_(model.parameters(), most, order)
+            expected = nn.utils.clip_grad_norm_(reference.parameters(), most, order)
             assert_close(norm, expected.cpu())
         assert_close(module.table.grad, own_part(reference.table.grad, module.table))
 

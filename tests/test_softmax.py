@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from reference import assert_same_derivatives, part
 from torch.testing import assert_close
 
 import gnnscatter as gs
@@ -34,43 +35,37 @@ def test_extreme_logits(run, logits, groups, expected):
     assert [math.isfinite(g) for g in gradients] == [math.isfinite(v) for v in expected]
 
 
-def reference(src, index):
+def looped(src, index):
     y = torch.zeros_like(src)
     for group in index[index >= 0].unique():
         y[index == group] = src[index == group].softmax(0)
     return y
 
 
+def check_forms(mesh, entries, groups, whole, index, dim):
+    def theirs(x):
+        return torch.stack([*map(looped, x, index.expand(2, -1))]) if dim else looped(x, index)
+
+    mine, local = part(mesh, entries.sizes, dim), part(mesh, entries.sizes, -1)(index)
+    beyond = local.masked_fill(local < 0, 9)
+    for ours in (
+        lambda x: gs.dist_softmax(x, local, 5, dim=dim),
+        lambda x: gs.dist_softmax(x, beyond, groups, dim=dim, out_of_range="ignore"),
+        lambda x: gs.dist_softmax(gs.DistTensor(x, entries, dim), gs.Plan(local, groups)).local,
+    ):
+        assert_same_derivatives(ours, theirs, [whole], [mine], mine)
+
+
 def forms(mesh):
     entries, groups = gs.Partition([7, 0, 5]), gs.Partition([0, 3, 2])
-    mine = slice(*entries.offsets[mesh.rank : mesh.rank + 2])
     for shape, dim, index_shape in [
         ((12,), 0, (12,)),
         ((12, 2, 3), 0, (12,)),
         ((2, 12, 3), 1, (12,)),
         ((2, 12, 3), 1, (2, 12)),
     ]:
-        index = torch.randint(-1, 5, index_shape).to(mesh.device)
-        whole, probe = torch.randn(2, *shape, dtype=torch.float64).to(mesh.device)
-
-        def part(t, dim=dim):
-            return t[(slice(None),) * dim + (mine,)]
-
-        def derivatives(y, x, probe):
-            (first,) = torch.autograd.grad((y * y * probe).sum(), x, create_graph=True)
-            return [y, first, *torch.autograd.grad(first.square().sum(), x)]
-
-        x = whole.clone().requires_grad_()
-        y = torch.stack([*map(reference, x, index.expand(2, 12))]) if dim else reference(x, index)
-        expected = [part(t) for t in derivatives(y, x, probe)]
-        x, local = part(whole).requires_grad_(), index[..., mine]
-        beyond = local.masked_fill(local < 0, 9)
-        for y in (
-            gs.dist_softmax(x, local, 5, dim=dim),
-            gs.dist_softmax(x, beyond, groups, dim=dim, out_of_range="ignore"),
-            gs.dist_softmax(gs.DistTensor(x, entries, dim), gs.Plan(local, groups)).local,
-        ):
-            assert_close(derivatives(y, x, part(probe)), expected)
+        index, whole = torch.randint(-1, 5, index_shape), torch.randn(shape, dtype=torch.float64)
+        check_forms(mesh, entries, groups, whole, index, dim)
 
     for dtype in torch.bfloat16, torch.float16:  # a hub, whose sum a half could not count to
         src = torch.zeros([1000, 96, 3000][mesh.rank], dtype=dtype, device=mesh.device)

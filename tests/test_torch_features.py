@@ -1,4 +1,4 @@
-"""Activation checkpointing, autocast and torch.compile change nothing."""
+"""Activation checkpointing, autocast, torch.compile and resuming change nothing."""
 
 import copy
 import functools
@@ -131,6 +131,30 @@ def autocast(mesh):
 
 def test_autocast_gives_the_plain_results_to_rounding(run):
     run(autocast, 3)
+
+
+def resumed(mesh, folder, first, last):
+    """The losses of some steps. The checkpoint is loaded before them and saved after."""
+    model, x, graph = problem(mesh)
+    model = gs.DataParallel(model.double())
+    state = {"model": model, "optimizer": torch.optim.Adam(model.parameters(), 0.01)}
+    if first:
+        gs.load(folder, state)
+    losses = []
+    for _ in range(first, last):
+        model.zero_grad()
+        y, balance = model(x.double(), graph)
+        losses.append(gs.mean_loss(y.square()) + balance)
+        losses[-1].backward()
+        state["optimizer"].step()
+    gs.save(folder, state)
+    return [loss.item() for loss in losses]
+
+
+def test_training_is_the_same_when_resumed_at_another_rank_count(pool, tmp_path):
+    (expected,) = pool.run(resumed, 1, tmp_path, 0, 4)
+    losses = pool.run(resumed, 3, tmp_path, 0, 2)[0] + pool.run(resumed, 2, tmp_path, 2, 4)[0]
+    assert losses == pytest.approx(expected, rel=1e-8)
 
 
 def compiled(mesh, backend):

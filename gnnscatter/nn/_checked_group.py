@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 from ..control import Group, header
 
@@ -43,6 +44,4 @@ class CheckedGroup(dist.ProcessGroup):
         group.agree(header(f"DataParallel ({name})", dtype=tensor.dtype, size=tensor.numel()))
         options.asyncOp = True
         group.finish(getattr(group.process_group, name)(tensors, options), tensor.device)
-        return torch._C._distributed_c10d._create_work_from_future(
-            completed(tensors, tensor.device)
-        )
+        return _create_work_from_future(completed(tensors, tensor.device))

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..comm._collectives import sum_in_place
 from ..control import Group, header, operation
@@ -19,6 +20,7 @@ from ._sharded import ShardedParameter
 
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
 _BACKWARD = "DataParallel.backward"
+_hooks = WeakIdKeyDictionary()
 
 
 class DataParallel(DistributedDataParallel):
@@ -53,7 +55,11 @@ class DataParallel(DistributedDataParallel):
         # A parameter refers only weakly to the node that adds to its gradient.
         self._accumulators = [get_gradient_edge(p).node for p in trained]
         for parameter, node in zip(trained, self._accumulators, strict=True):
-            node.register_prehook(functools.partial(sums.before_adding, parameter))
+            if parameter in _hooks:  # wrapped anew; the old wrapper would sum it once more
+                _hooks[parameter].remove()
+            _hooks[parameter] = node.register_prehook(
+                functools.partial(sums.before_adding, parameter)
+            )
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         if torch.is_grad_enabled():
@@ -183,7 +189,7 @@ def _agreed_state(module: nn.Module, mesh: Mesh) -> dict[str, Tensor]:
                     "sparse=True; pass sparse=False"
                 )
     sharded = {name: t for name, t in state.items() if isinstance(t, ShardedParameter)}
-    shapes = {name: tuple(t.shape) for name, t in state.items()}
+    shapes: dict[str, tuple] = {name: tuple(t.shape) for name, t in state.items()}
     shapes |= {name: (f"{t.num_rows} sharded", *t.shape[1:]) for name, t in sharded.items()}
     described = tuple((name, *shapes[name], t.dtype, t.requires_grad) for name, t in state.items())
     world.agree(header("DataParallel", state=described))

@@ -81,8 +81,8 @@ class SAGEConv(nn.Module):
         sources, targets, dim = self._checked(x, graph)
         if self.project:
             sources = linear(sources, self.lin.weight, self.lin.bias).relu()
-        weight, bias = self.lin_l.weight, self.lin_l.bias
-        own = None
+        weight, own = self.lin_l.weight, None
+        bias: Tensor | None = self.lin_l.bias
         if self.root_weight and targets is not None:
             # First, so that its backward comes last, when the aggregation's buffers are free.
             own, bias = linear(targets, self.lin_r.weight, bias), None
