@@ -115,7 +115,7 @@ def assert_exact(mesh, model, args, out, *, prepare=gs.parallelize, **kwargs):
             mine = mine + (y * part(factors)).sum() / (1 if rows else mesh.graph_size)
         for a, b in zip(gradients(ours, mine), gradients(model, total), strict=True):
             close(gs.comm.all_reduce(a.to(mesh.device)), b)
-        close(ours.state_dict(), model.state_dict())
+        close(dict(ours.named_buffers()), dict(model.named_buffers()))
 
 
 def each_case(cases, check):

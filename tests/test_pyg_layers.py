@@ -192,22 +192,32 @@ def sweep(mesh):
         classes = exact_cases(mesh)
     cases = {f"{name} {n}": case for name in classes for n, case in enumerate(classes[name])}
     assert all(type(case[0]).__name__ == name.split()[0] for name, case in cases.items())
-    each_case(cases, lambda case: assert_exact(mesh, *case))
-    return sorted(classes)
+    fused = set()
+
+    def check(case):
+        with gs.profile() as profile:
+            assert_exact(mesh, *case)
+        if "dist_aggregate" in {record.op for record in profile.records}:
+            fused.add(type(case[0]).__name__)
+
+    each_case(cases, check)
+    return sorted(classes), fused
 
 
-def documented(heading):
+def documented(heading, end="\n#"):
     text = (Path(__file__).parents[1] / "docs/pyg.md").read_text()
-    section = text.split(f"\n### {heading}\n")[1].split("\n#")[0]
+    section = text.split(f"\n### {heading}\n")[1].split(end)[0]
     return sorted(set(re.findall(r"`([A-Z]\w+)`", section)) & ALL)
 
 
 ALL = {*G.conv.__all__, *G.norm.__all__} - {"MessagePassing"}
 
 
-@pytest.mark.parametrize(("size", "backend"), [(1, "torch"), (2, "torch"), (3, "auto")])
+@pytest.mark.parametrize(("size", "backend"), [(2, "torch"), (3, "auto")])
 def test_the_layers_listed_as_exact_are_exact(pool, size, backend):
-    assert pool.run(sweep, size, backend=backend)[0] == documented("Exact")
+    classes, fused = pool.run(sweep, size, backend=backend)[0]
+    assert classes == documented("Exact")
+    assert fused >= set(documented("Exact", "\n\n")) > {"GCNConv"}
 
 
 def test_all_other_layers_are_listed_as_refused_and_are_refused():

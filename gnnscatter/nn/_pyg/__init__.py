@@ -5,7 +5,7 @@ ranks take the same branches as one process would. Each torch function that meet
 either has a rule here that gives the result of one process, or is refused.
 """
 
-from . import _elements, _indexing, _products, _reductions, _scattering, _shapes  # noqa: F401
+from . import _elements, _indexing, _losses, _products, _reductions, _scattering, _shapes  # noqa: F401
 from ._model import parallelize
 
 __all__ = ["parallelize"]

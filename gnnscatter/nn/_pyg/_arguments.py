@@ -160,11 +160,18 @@ class Call:
             if not alike or (len(shapes) == 1 and not self._hints(path)):
                 return self._split(x, fitting, axis, path)
             if self._has_graph and not self._hints(path):
-                raise ValueError(self._unclear(path, "could be this rank's rows or a whole tensor"))
+                raise ValueError(
+                    self._unclear(path, "could be this rank's rows or whole; to settle it")
+                )
             if not self._has_graph:
                 return self._split(x, fitting, axis, path)
-        if alike and kind in (None, "whole"):
+        # One rank could not tell all edges in the caller's order from its own, so none accepts them.
+        all_edges = any(rows.ends and x.shape[:1] == (rows.total,) for rows in self._labels)
+        if alike and (kind == "whole" or (kind is None and not all_edges)):
             return x
+        if alike and kind is None:
+            why = "has a row for every edge, so select [graph.edge_ids]; if it is meant whole"
+            raise ValueError(self._unclear(path, why))
         wanted = f"one row for each of this rank's {kind or 'nodes or edges'}"
         rule = {None: f"have {wanted}, or be equal on all ranks", "whole": "be equal on all ranks"}
         raise ValueError(
@@ -190,13 +197,13 @@ class Call:
     def _split(self, x: Tensor, fitting: list[Layout], axis: int, path: tuple) -> Split:
         rows, *others = fitting
         if not all(rows.same(other) for other in others):
-            raise ValueError(self._unclear(path, "fits several kinds of rows"))
+            raise ValueError(self._unclear(path, "fits several kinds of rows; to settle it"))
         self._given.append(rows)
         return split(x, rows, axis)
 
     @staticmethod
     def _unclear(path: tuple, why: str) -> str:
         return (
-            f"{path[0]} {why}; say which with gs.parallelize(model, rows={{{path[0]!r}: kind}}), "
+            f"{path[0]} {why}, use gs.parallelize(model, rows={{{path[0]!r}: kind}}), "
             f"where kind is one of {', '.join(KINDS)}"
         )

@@ -13,7 +13,7 @@ from ...mesh import _mesh
 from .._dropout import _PER_REPLICA, _draw, _Drop
 from .._recompute import recomputing
 from ._tensor import (
-    FACTORIES,
+    ALWAYS,
     RULES,
     Count,
     Split,
@@ -80,15 +80,21 @@ def _scalar(func: Any, x: Split) -> Any:
     return func(whole(x))
 
 
+@rule("backward autograd.grad", ALWAYS)
+def _differentiate(func: Any, *_: Any, **__: Any) -> None:
+    """A whole result would count once for each rank."""
+    if not recomputing():
+        refuse(name_of(func))
+
+
 @rule("backward")
-def _backward(func: Any, *args: Any, **kwargs: Any) -> Any:
-    if not recomputing():  # else it is that of a reentrant checkpoint
-        refuse("backward")
-    args, kwargs = tree_map_only(Split, lambda x: x.local, (args, kwargs))
+def _backward_of_a_checkpoint(func: Any, *args: Any, **kwargs: Any) -> Any:
+    with torch.enable_grad():
+        args, kwargs = tree_map_only(Split, lambda x: x.local, (args, kwargs))
     return func(*args, **kwargs)
 
 
-@rule("to type type_as cpu cuda")
+@rule("to type type_as cpu cuda as_tensor")
 def _convert(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = tree_map_only(Split, lambda other: other.local, (args, kwargs))
     if not isinstance(x, Split):
@@ -131,7 +137,7 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     result = func(*map(part, args), **{key: part(value) for key, value in kwargs.items()})
     if in_place:
         return lead
-    return split(result, rows, result.dim() + from_end) if isinstance(result, Tensor) else result
+    return tree_map_only(Tensor, lambda y: split(y, rows, y.dim() + from_end), result)
 
 
 @rule("where")
@@ -176,7 +182,7 @@ def _random(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     return _own_random_numbers(pointwise, func, *args, **kwargs)
 
 
-@rule("zeros ones empty full rand randn new_zeros new_ones new_empty new_full", FACTORIES)
+@rule("zeros ones empty full rand randn new_zeros new_ones new_empty new_full", ALWAYS)
 def _new(func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
     name = name_of(func)
     like, args = (args[:1], args[1:]) if name.startswith("new_") else ((), args)
@@ -208,7 +214,7 @@ def _new_tensor(func: Any, x: Any, data: Any, **kwargs: Any) -> Tensor:
     return func(x.local, data, **kwargs)
 
 
-@rule("arange", FACTORIES)
+@rule("arange", ALWAYS)
 def _arange(func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
     *start, end = args or [None]
     if not isinstance(end, Count) or start not in ([], [0]) or kwargs.keys() - {"dtype", "device"}:

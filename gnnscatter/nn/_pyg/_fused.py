@@ -116,11 +116,12 @@ def _aggregate(layer: Any, edge_index: Split, kwargs: dict[str, Any]) -> Tensor 
         heads = x.shape[1:2] if name == "alpha" else ()
         if weight.shape != (edges.total, *heads) or x.dim() - x.axis != 2 + len(heads):
             return None
-        x, weight = x.to(torch.result_type(x, weight)), rows_of(weight, edges, 0)
+        weight = rows_of(weight, edges, 0)
+    target: Layout | None
     if isinstance(like, Split) and like.axis == layer.node_dim % like.dim():
         target = like.rows
     elif like is None:
-        target = x.rows if size[i] in (None, x.rows.total) else edges.end_with(size[i])
+        target = x.rows if size[i] in (None, x.rows.total) else edges.end_with(size[i] or 0)
     else:
         return None
     if target is None or size[i] not in (None, target.total):
@@ -134,7 +135,8 @@ def _aggregate(layer: Any, edge_index: Split, kwargs: dict[str, Any]) -> Tensor 
         if weight is None and (graph.edge_weight is not None or graph is not edge_index.graph):
             # Neither the graph's own weights, nor the planning that pays only for a lasting graph.
             weight = x.local.new_ones(len(graph.edge_ids))
-        y = dist_aggregate(x.local, graph, weight, dim=x.axis, reduce=reduce)
+        rows = x.local if weight is None else x.local.to(torch.result_type(x.local, weight))
+        y = dist_aggregate(rows, graph, weight, dim=x.axis, reduce=reduce)
         return split(y, target, x.axis)
 
 

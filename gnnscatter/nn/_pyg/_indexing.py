@@ -32,7 +32,6 @@ _ALL = slice(None)
 
 def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """Collective. `x` with its dimension `dim` replaced by the entries of `index`."""
-    front = (_ALL,) * dim
     if not isinstance(x, Split):
         assert isinstance(index, Split)
         local = x.index_select(dim, index.local.flatten())
@@ -40,12 +39,16 @@ def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
     if x.axis != dim:
         if isinstance(index, Split):
             refuse("a result for every pair of rows")
-        return split(x.local[(*front, index)], x.rows, x.axis + (index.dim() - 1) * (dim < x.axis))
+        return split(x.local[_at(dim, index)], x.rows, x.axis + (index.dim() - 1) * (dim < x.axis))
     if not isinstance(index, Split):
         return _unflattened(rows_at(x, index.flatten()), dim, index)
     positions = index.local
     local = dist_gather(x.local, index.rows.plan(positions.flatten(), x.rows), dim=dim)
     return split(_unflattened(local, dim, positions), index.rows, dim + index.axis)
+
+
+def _at(dim: int, index: Tensor) -> tuple:
+    return (*[_ALL] * dim, index)
 
 
 def _unflattened(x: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -162,7 +165,7 @@ def _getitem(func: Any, x: Tensor, key: Any) -> Tensor:
         return take(x, dim, torch.where(entry < 0, entry + shape_of(x)[dim], entry))
     rows = splits_in(x, entry)[0].rows
     mask = rows_of(entry, rows, 0).bool()
-    return split(rows_of(x, rows, dim)[(*[_ALL] * dim, mask)], rows.subset(mask), dim)
+    return split(rows_of(x, rows, dim)[_at(dim, mask)], rows.subset(mask), dim)
 
 
 def _keeping_rows(x: Split, key: list) -> Split:
@@ -228,7 +231,7 @@ def _setitem(func: Any, x: Tensor, key: Any, value: Any) -> None:
     if _is_mask(entry):
         key[place] = rows_of(entry, x.rows, 0)
     elif isinstance(entry, Split):
-        positions = torch.where(entry < 0, entry + x.rows.total, entry)
+        positions: Any = torch.where(entry < 0, entry + x.rows.total, entry)
         key[place] = local_places(positions, x.rows, "an assignment")
     elif entry != _ALL:
         refuse("an assignment with this subscript")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -37,6 +38,7 @@ REFUSED = {
     "PANConv": "builds powers of the adjacency matrix",
     "WLConv": "numbers colours in the order of all nodes",
 }
+_CACHES = {"_cached_edge_index", "_cached_x", "_cached_h"}
 
 
 class Override:
@@ -63,6 +65,11 @@ def _pyg_names(layer: nn.Module) -> list[str]:
 
 
 def check_supported(layer: nn.Module) -> None:
+    if isinstance(layer, torch.jit.ScriptModule):
+        raise NotImplementedError(
+            f"{layer.original_name} is TorchScript, which hides its steps from gs.parallelize; "
+            "use the module that it was made from"
+        )
     for name in _pyg_names(layer):
         if name in REFUSED:
             raise NotImplementedError(
@@ -76,6 +83,8 @@ def override_layer(layer: nn.Module) -> None:
 
     if isinstance(layer, pyg.MessagePassing) and "propagate" not in vars(layer):
         Override(layer, "propagate", propagate)
+        for name in _CACHES & vars(layer).keys():  # they hold the whole graph of earlier calls
+            setattr(layer, name, None)
     if "forward" in vars(layer):
         return
     forward = type(layer).forward

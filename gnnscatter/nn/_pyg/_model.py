@@ -47,10 +47,10 @@ def parallelize(model: _M, rows: Mapping[str, str] | None = None) -> _M:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but is {model!r}")
-    if isinstance(model, nn.parallel.DistributedDataParallel | torch.jit.ScriptModule):
+    if isinstance(model, nn.parallel.DistributedDataParallel):
         raise TypeError(
             f"model must be the plain module, but is a {type(model).__name__}; use "
-            "gs.DataParallel(gs.parallelize(model)), and no TorchScript"
+            "gs.DataParallel(gs.parallelize(model))"
         )
     kinds = dict(rows or {})
     for name, kind in kinds.items():

@@ -30,7 +30,7 @@ def _contract(
     func: Callable[..., Tensor], operands: Sequence[Tensor], labels: Sequence[str], result: str
 ) -> Tensor:
     """`func(*operands)`, a product whose dimensions are labelled as in einsum."""
-    pairs = list(zip(operands, labels, strict=True))
+    pairs: list[tuple[Any, str]] = list(zip(operands, labels, strict=True))
     lead, names = max(
         (pair for pair in pairs if isinstance(pair[0], Split)), key=lambda p: p[0].rows.total != 1
     )

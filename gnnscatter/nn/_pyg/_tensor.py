@@ -23,7 +23,7 @@ from ._layout import Layout
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
-FACTORIES: dict[str, Rule] = {}  # asked also when no argument is split; may return None
+ALWAYS: dict[str, Rule] = {}  # asked also when no argument is split; may return None
 _thread = threading.local()
 
 
@@ -62,7 +62,15 @@ class Splitting(TorchFunctionMode):
     """Lets the rules see calls such as `torch.zeros(x.size(0))`, which have no tensor argument."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _dispatch(func, Split in types, args, kwargs or {})
+        # `types` misses the arguments that torch reads as data, such as that of `torch.tensor`.
+        splits = Split in types or any(map(_holds_split, (*args, *(kwargs or {}).values())))
+        return _dispatch(func, splits, args, kwargs or {})
+
+
+def _holds_split(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return any(map(_holds_split, value))
+    return isinstance(value, Split)
 
 
 def splitting() -> bool:
@@ -79,11 +87,11 @@ def _resume_in_backward() -> None:
 
 def _dispatch(func: Any, splits: bool, args: tuple, kwargs: dict) -> Any:
     name = name_of(func)
-    if not splits and name not in FACTORIES:
+    if not splits and name not in ALWAYS:
         return func(*args, **kwargs)
     was, _thread.ruling = getattr(_thread, "ruling", False), True
     try:
-        if name in FACTORIES and (made := FACTORIES[name](func, *args, **kwargs)) is not None:
+        if name in ALWAYS and (made := ALWAYS[name](func, *args, **kwargs)) is not None:
             return made
         if not splits:
             return func(*args, **kwargs)
@@ -110,7 +118,7 @@ def name_of(func: Any) -> str:
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         return ("set " if name == "__set__" else "") + func.__self__.__name__
-    return name.removeprefix("special_")
+    return "autograd.grad" if func is torch.autograd.grad else name.removeprefix("special_")
 
 
 @functools.cache
