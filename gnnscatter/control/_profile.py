@@ -127,6 +127,10 @@ def operation(op: str, calls: int = 1) -> Callable[[Callable[_P, _R]], Callable[
                 return torch.compiler.disable(observed)(*args, **kwargs)
             return (observed if _profiles or profiling() else function)(*args, **kwargs)
 
+        # Left to itself, dynamo would compile this one frame anew for every operation.
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(wrapper.__code__, frames._FrameExecStrategy(skip, skip))
         return wrapper
 
     return decorate

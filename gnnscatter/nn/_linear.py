@@ -33,6 +33,7 @@ class _Linear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`. CUDA has a caching allocator of its own."""
-    if not x.is_cpu or x.dim() != 2 or len(x) < _FEW_ROWS or torch.is_autocast_enabled("cpu"):
+    plain = torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
+    if plain or not x.is_cpu or x.dim() != 2 or len(x) < _FEW_ROWS:
         return F.linear(x, weight, bias)
     return _Linear.apply(x, weight, bias)
