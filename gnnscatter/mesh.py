@@ -187,6 +187,8 @@ def _leave(linger: bool = False) -> None:
     if mesh is not None:
         with mesh._cleanup:
             mesh._graph.links.leave(linger)
+            for group in mesh._graph, mesh._data, mesh._world:
+                group.close()
 
 
 def _destroy(group: dist.ProcessGroup | None) -> None:
@@ -197,7 +199,7 @@ def _destroy(group: dist.ProcessGroup | None) -> None:
 @functools.cache
 def _rendezvous(port: str | None) -> tuple[dist.Store, int, int]:
     """Kept for the process's life: a store that rank 0 opened anew would race with the old one."""
-    if port is None or "RANK" not in os.environ:
+    if "RANK" not in os.environ or (port is None and os.environ.get("WORLD_SIZE", "1") == "1"):
         return dist.HashStore(), 0, 1
     return next(dist.rendezvous("env://", timeout=timedelta(seconds=600)))
 

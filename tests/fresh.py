@@ -2,9 +2,13 @@
 
 import contextlib
 import ctypes
+import functools
+import gc
 import os
+import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 import traceback
@@ -22,6 +26,7 @@ PATIENCE = 200  # for what must happen, on however busy a machine
 
 def _rank(rank, size, store, pipe, prepare, fn, args, options):
     os.setpgrp()
+    gc.freeze()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
     torch.set_num_threads(1)
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
@@ -34,6 +39,7 @@ def _rank(rank, size, store, pipe, prepare, fn, args, options):
     except BaseException:
         pipe.send((False, traceback.format_exc()))
     gs.shutdown()
+    gc.collect()  # as at the interpreter's exit, which a forked process skips
 
 
 class Job(contextlib.AbstractContextManager):
@@ -93,24 +99,69 @@ def shared_memory():
     return {path for path in first if path.exists()}
 
 
-@contextlib.contextmanager
-def tmpfs(folder, size):
-    """Yields a `prepare` that gives ranks a mount namespace in which `folder` holds `size`."""
-    script = 'mount -t tmpfs -o size="$0" tmpfs "$1" && echo ready && read -r _'
-    command = ["unshare", "--mount", "sh", "-c", script, size, folder]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, **pipes) as holder:
-        if not holder.stdout.readline():
-            pytest.skip("needs the privilege to make a mount namespace")
-        yield _Entering(holder.pid)
+class Host(contextlib.AbstractContextManager):
+    """Mount and network namespaces, in which `folder` is a file system that holds `size`.
+
+    Nothing but a process holds them, so they cannot outlive the test.
+    """
+
+    def __init__(self, folder="/dev/shm", size="256m"):
+        script = 'mount -t tmpfs -o size="$0" tmpfs "$1" && ip link set lo up && echo && read -r _'
+        if not all(map(shutil.which, ["unshare", "nsenter", "ip"])):
+            pytest.skip("needs util-linux and iproute2")
+        command = ["unshare", "--mount", "--net", "sh", "-c", script, size, folder]
+        self.holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        if not self.holder.stdout.readline():
+            self.holder.communicate()
+            pytest.skip("needs the privilege to make mount and network namespaces")
+        self.pid = self.holder.pid
+        self.prefix = ["nsenter", f"--target={self.pid}", "--mount", "--net", f"--wd={os.getcwd()}"]
+        self.enter = functools.partial(enter, [self.pid])
+
+    def __exit__(self, *_):
+        self.holder.communicate(b"\n")
+
+    def ip(self, arguments):
+        subprocess.run([*self.prefix, "ip", *arguments.split()], check=True)
 
 
-class _Entering:
-    def __init__(self, pid):
-        self.path = f"/proc/{pid}/ns/mnt"
-
-    def __call__(self, _rank):
-        libc, file_system_attributes = ctypes.CDLL(None, use_errno=True), 0x200
-        with open(self.path) as namespace:
+def enter(pids, rank):
+    """A `prepare` that deals the ranks out to hosts, in blocks."""
+    pid = pids[rank * len(pids) // int(os.environ["LOCAL_WORLD_SIZE"])]
+    libc, file_system_attributes = ctypes.CDLL(None, use_errno=True), 0x200
+    for kind in "net", "mnt":
+        with open(f"/proc/{pid}/ns/{kind}") as namespace:
             if libc.unshare(file_system_attributes) or libc.setns(namespace.fileno(), 0):
-                raise OSError(ctypes.get_errno(), "cannot enter the mount namespace")
+                raise OSError(ctypes.get_errno(), f"cannot enter the {kind} namespace")
+
+
+def children(pid):
+    tasks = Path(f"/proc/{pid}/task").glob("*/children")
+    return sorted(int(child) for task in tasks for child in task.read_text().split())
+
+
+class Torchrun(contextlib.AbstractContextManager):
+    """`torchrun OPTIONS gnnscatter ARGUMENTS`, which is ended with the block."""
+
+    def __init__(self, options, arguments, prefix=(), environment=None):
+        self.log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        torchrun = [sys.executable, "-m", "torch.distributed.run", *options.split()]
+        self.process = subprocess.Popen(
+            [*prefix, *torchrun, "-m", "gnnscatter_apps", *map(str, arguments), "--device", DEVICE],
+            env=os.environ | {"OMP_NUM_THREADS": "1"} | (environment or {}),
+            stdout=self.log,
+            stderr=subprocess.STDOUT,
+        )
+
+    def __exit__(self, *_):
+        self.process.terminate()  # it ends its ranks
+        self.process.wait()
+        self.log.close()
+
+    def output(self):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(PATIENCE)
+        self.log.seek(0)
+        text = self.log.read()
+        assert self.process.returncode == 0, text
+        return text

@@ -212,6 +212,16 @@ def test_send_and_recv(run, size):
     run(_pairs, size, "graph")
 
 
+def _long_description(mesh):
+    key = str(mesh.rank) * (12 << 20)  # more than the sockets hold, in both directions at once
+    (got,) = comm.sendrecv({key: torch.ones(1)}, 1 - mesh.rank)
+    assert (len(got), set(got)) == (len(key), {str(1 - mesh.rank)})
+
+
+def test_long_descriptions_cannot_deadlock(pool):
+    pool.run(_long_description, 2)
+
+
 def test_every_axis_of_a_grid(run, tmp_path):
     run(_against_one_process, 4, ["graph", "data", "world"], graph_parallel=2)
     run(_barrier, 4, tmp_path, "world", graph_parallel=2)

@@ -8,6 +8,7 @@ import time
 
 import pytest
 import torch
+from conftest import BACKENDS
 from fresh import Job, is_running, shared_memory, wait_for
 from torch.testing import assert_close
 
@@ -136,6 +137,25 @@ def test_a_frozen_rank_is_named_at_the_timeout(tmp_path, backend, size, columns,
         assert delay < TIMEOUT + 5
 
 
+def _left_in_mid_exchange(mesh, folder, async_op):
+    x, plan = torch.ones(1), gs.Plan(torch.arange(2), gs.Partition([1, 1]))
+    gs.dist_gather(x, plan)
+    gs.comm.barrier()
+    mesh._graph.links.timeout = 1
+    if mesh.rank == 1:
+        mesh._courier.transport.start = lambda *_: _strike(folder, "stop")
+    with pytest.raises(gs.RankFailure):
+        gs.dist_gather(x, plan, async_op=async_op)
+        gs.comm.recv(1)
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_collective_that_cannot_finish_does_not_keep_its_process_alive(tmp_path, async_op):
+    with Job(_left_in_mid_exchange, 2, tmp_path, async_op, backend="torch", device="cpu") as job:
+        job.results([0])
+        job.join([0])
+
+
 def sleep_until_the_others_fail(mesh, folder):
     while len(list(folder.iterdir())) < mesh.size - 1:
         time.sleep(0.02)
@@ -148,7 +168,14 @@ def _stalls(mesh, folder, at):
     return message
 
 
-@pytest.mark.parametrize("at", ["dist_gather.backward", "DataParallel.backward", "sendrecv"])
+@pytest.mark.parametrize(
+    ("backend", "at"),
+    [
+        *((backend, "dist_gather.backward") for backend in BACKENDS),
+        (BACKENDS[0], "DataParallel.backward"),  # these two use no transport
+        (BACKENDS[-1], "sendrecv"),
+    ],
+)
 def test_a_stall_is_traced_to_its_rank_across_a_grid(run, tmp_path, at):
     # Rank 0 shares no group with rank 3: it waits for ranks that wait themselves.
     for message in run(_stalls, 4, tmp_path, at, graph_parallel=2):
@@ -177,16 +204,13 @@ def test_a_skipped_backward(pool, run, tmp_path):
 
 
 def _slow(mesh):
-    gs.comm.barrier()
-    mesh._graph.links.timeout, patience = 4, mesh._graph.links.timeout
     for late in range(2):
         time.sleep(1.2 * (mesh.rank == late))  # long enough for the others to say that they wait
         assert gs.comm.all_reduce(torch.ones(())) == 2
-    mesh._graph.links.timeout = patience
 
 
-def test_a_rank_that_is_only_slow_is_no_failure(run):
-    run(_slow, 2)
+def test_a_rank_that_is_only_slow_is_no_failure(pool):
+    pool.run(_slow, 2)
 
 
 def _differs(mesh, how):

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from fresh import Job, tmpfs
+from fresh import Host, Job
 
 import gnnscatter as gs
 
@@ -66,8 +66,8 @@ def _filled_by_others(mesh):
 
 def confined(fn, backend):
     with (
-        tmpfs("/dev/shm", "64m") as enter,
-        Job(fn, 2, prepare=enter, backend=backend, device="cpu") as job,
+        Host(size="64m") as host,
+        Job(fn, 2, prepare=host.enter, backend=backend, device="cpu") as job,
     ):
         return job.results()
 

@@ -269,11 +269,14 @@ def _move(group: Group, t: Tensor, sends: Sequence[int], receives: Sequence[int]
 
 
 def _awaiting(group: Group, work: Any, out: Tensor) -> _Finish:
+    if work is None:
+        return lambda: out
     op = group.op
+    group.transfers.add(work)
 
     def finish() -> Tensor:
-        if work is not None:
-            group.finish(work, out.device, op)
+        group.finish(work, out.device, op)
+        group.transfers.discard(work)
         return out
 
     return finish

@@ -122,7 +122,7 @@ class _Send(_Transfer):
             self.message = {"outline": outline, "tensors": list(map(describe, tensors))}
             self.post(dist.isend, [tensor.cpu() for tensor in tensors])
             count_sent(sum(len(t) for t in tensors if t.dim()), sum(t.nbytes for t in tensors))
-        group.links.send(peer, f"{group.name}.send", self.message)
+        group.links.send(peer, f"{group.name}.send", self.message, op)
         group.links.expect(peer, f"{group.name}.recv", self.accepted)
 
     def accepted(self, _: None) -> None:
@@ -142,7 +142,7 @@ class _Receive(_Transfer):
         with torch.inference_mode(False):  # this may run within any later call
             self.tensors = [allocate(each, host) for each in message.get("tensors", ())]
         self.post(dist.irecv, self.tensors)
-        self.group.links.send(self.peer, f"{self.group.name}.recv", None)
+        self.group.links.post(self.peer, f"{self.group.name}.recv", None)
         self.matched = True
 
     def finish(self) -> Any:

@@ -7,6 +7,7 @@ round with `refuse`, so all ranks raise the same error and stay in step.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -71,7 +72,7 @@ class Group:
         self.op = "init"
         # Completes the exchange in flight, if any. The next call runs it first.
         self.unfinished: Callable[[], object] | None = None
-        self.transfers: set[object] = set()  # sends and receives, which must outlive their handles
+        self.transfers: set[object] = set()  # begun on `process_group`, and not seen to end
 
     def agree(self, call: Header, origin: int = 0) -> int:
         """Collective. Check that all ranks make this call, and return its sequence number.
@@ -101,7 +102,8 @@ class Group:
     def swap(self, values: Sequence[Any]) -> list[Any]:
         """Collective, after `agree`. An all-to-all of small JSON values."""
         for peer, value in zip(self.ranks, values, strict=True):
-            self.links.send(peer, self.name, value)
+            if peer != self.links.rank:
+                self.links.send(peer, self.name, value, self.op)
         received = self.links.receive(self.peers, self.name, self.op)
         received.insert(self.rank, values[self.rank])
         return received
@@ -133,11 +135,23 @@ class Group:
             with contextlib.suppress(RuntimeError):  # a real error is raised again below
                 work.wait(_NAP)
 
-        self.links.wait(op, lambda: () if work.is_completed() else self.peers, nap, False)
+        try:
+            self.links.wait(op, lambda: () if work.is_completed() else self.peers, nap, False)
+        except BaseException:
+            self.transfers.add(work)
+            raise
         try:
             work.wait()
         except RuntimeError as error:
             self.links.explain(op, error, self.peers)
+
+    def close(self) -> None:
+        """gloo cannot cancel a collective, and a process group's destructor waits for it.
+
+        So one that a failure has left unfinished is never freed, or the process could not end.
+        """
+        if self.links.failure is not None and (self.transfers or self.unfinished):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.process_group))
 
     def _same(self, op: str, digest: int, origin: int) -> bool:
         if self.unfinished is not None:

@@ -39,6 +39,7 @@ class Links:
         self._sockets = sockets
         self._selector = selectors.DefaultSelector()
         self._partial = dict.fromkeys(sockets, b"")
+        self._unsent: dict[int, bytes] = {}
         self._mail: dict[tuple[int, str], deque[Any]] = defaultdict(deque)
         self._expected: dict[tuple[int, str], deque[Callable[[Any], None]]] = defaultdict(deque)
         self._left: set[int] = set()
@@ -46,15 +47,20 @@ class Links:
         self._waiting: dict[int, tuple[str, list[int]]] = {}
         self._next_look = 0.0
         for peer, connection in sockets.items():
-            connection.settimeout(timeout)
+            connection.setblocking(False)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._selector.register(connection, selectors.EVENT_READ, peer)
         _open.add(self)
 
-    def send(self, peer: int, channel: str, value: Any) -> None:
-        if peer in self._sockets:
-            with contextlib.suppress(OSError):  # the next wait reports a lost peer
-                self._sockets[peer].sendall(json.dumps([channel, value]).encode() + b"\n")
+    def send(self, peer: int, channel: str, value: Any, op: str) -> None:
+        """While a long message leaves, this rank reads: its peer may be sending one too."""
+        self.post(peer, channel, value)
+        if self._unsent:
+            self.wait(op, self._unsent.keys)
+
+    def post(self, peer: int, channel: str, value: Any) -> None:
+        """Send without waiting. What the socket has no room for leaves in later waits."""
+        self._write(peer, json.dumps([channel, value]).encode() + b"\n")
 
     def receive(self, peers: Sequence[int], channel: str, op: str) -> list[Any]:
         """The next message on `channel` from each peer."""
@@ -92,6 +98,8 @@ class Links:
         try:
             late = missing()
             while late:
+                if self.failure is not None:
+                    self.fail(self.failure)
                 if nap is not None:
                     nap()
                 self._poll(0 if nap else NAP_SECONDS)
@@ -152,7 +160,18 @@ class Links:
 
     def _tell_all(self, channel: str, value: Any) -> None:
         for peer in self._sockets:
-            self.send(peer, channel, value)
+            self.post(peer, channel, value)
+
+    def _write(self, peer: int, data: bytes) -> None:
+        data = self._unsent.pop(peer, b"") + data
+        try:
+            sent = self._sockets[peer].send(data)
+        except BlockingIOError:
+            sent = 0
+        except (KeyError, OSError):  # the next wait reports a lost peer
+            return
+        if sent < len(data):
+            self._unsent[peer] = data[sent:]
 
     def _raise_known(self, op: str, needed: Collection[int]) -> None:
         if self.failure is not None:
@@ -184,6 +203,10 @@ class Links:
         )
 
     def _poll(self, seconds: float) -> None:
+        if self._unsent:
+            seconds = min(seconds, 1e-3)
+            for peer in list(self._unsent):
+                self._write(peer, b"")
         for key, _ in self._selector.select(seconds):
             peer, data = key.data, b""
             with contextlib.suppress(OSError):
