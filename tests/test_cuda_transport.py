@@ -139,6 +139,24 @@ def test_a_planned_step_never_waits_or_allocates_and_overlaps_local_edges(emulat
     assert launches[0] == ("meet", "side") and "sccc" in streams
 
 
+def change_streams(mesh):
+    (x, plan), cuda, other = ring(mesh), state.cuda, cuda_shim.Stream()
+    with cuda.stream(other):
+        gs.dist_gather(x, plan)
+    assert cuda.side.is_behind(other)  # it reads the inbox there
+    gs.dist_gather(x, plan)
+    assert not cuda.side.is_behind(other)
+    with (
+        mock.patch("torch.cuda.is_current_stream_capturing", return_value=True),
+        pytest.raises(RuntimeError, match="a CUDA graph cannot hold an exchange"),
+    ):
+        gs.dist_gather(x, plan)
+
+
+def test_an_exchange_follows_the_current_stream(disposable):
+    disposable.run(change_streams, 2)
+
+
 def outrun(mesh):
     """Hosts run ahead of their streams, so rank 0 starts anew while rank 1 reads its inbox."""
     transport, route = mesh._courier.transport, ring(mesh)[1]._gather.routes[0]
@@ -208,6 +226,27 @@ def test_a_set_up_that_fails_on_one_rank_is_an_error_on_all(disposable):
 def test_a_full_gpu_is_an_error_before_nvshmem_starts(disposable):
     for message in refusals(disposable, 2, Machine(free_bytes=1 << 20)):
         assert "Free some GPU memory" in message
+
+
+def refusal_beside_another_library(mesh):
+    state.nvshmem.status, state.nvshmem.pe, state.nvshmem.count = 2, mesh.rank, 8
+    return refusal(mesh, {})
+
+
+def test_an_nvshmem_that_runs_on_other_ranks_is_not_adopted(disposable):
+    for message in disposable.run(refusal_beside_another_library, 2, backend="torch"):
+        assert "another library has started NVSHMEM on 8 ranks" in message
+
+
+def refusal_of_a_launch(mesh):
+    if mesh.rank == 1:
+        cuda_shim.Module.check_order = mock.Mock(side_effect=RuntimeError("no kernel image"))
+    return refusal(mesh, {})
+
+
+def test_a_launch_that_fails_at_start_up_is_an_error_on_all(disposable):
+    for message in disposable.run(refusal_of_a_launch, 2, backend="torch"):
+        assert "cannot run on rank 1: no kernel image" in message
 
 
 FAULTS = {

@@ -137,9 +137,10 @@ class NvshmemTransport(HeapTransport):
             self._world.free(self._address)
         self._address = self.capacity = 0
         self._address = self._world.allocate(capacity)
-        for rank in range(self.group.size):
-            if address := self._world.mapped(self._address, rank):
-                self._windows[rank] = bytes_at(address, capacity, self.group.device)
+        with together(self.group):
+            for rank in range(self.group.size):
+                if address := self._world.mapped(self._address, rank):
+                    self._windows[rank] = bytes_at(address, capacity, self.group.device)
 
     @contextlib.contextmanager
     def _forked(self) -> Iterator[None]:
@@ -177,8 +178,12 @@ class NvshmemTransport(HeapTransport):
         def write(out: Tensor, _: int) -> None:
             kernels.gather(out, zeros[: len(out)], mine)
 
-        with together(group):  # compiling takes each rank its own time
-            write(torch.empty_like(mine), 0)
+        # First what can fail on one rank alone, or take it time to compile.
+        with together(group), self._forked():
+            for window in self._windows.values():
+                write(window[: mine.nbytes].view(mine.dtype)[None], 0)
+            self._world.kernels.launch("fetch_16", 1, _BLOCK, *[0] * 10)  # of no rows
+            self._drain()
         if signals is not None:
             signals.patience = _SELF_CHECK_SECONDS
         route, _ = Route._negotiate(group, [int(peer != group.rank) for peer in range(group.size)])

@@ -11,7 +11,7 @@ from ..control import Group
 from ..control._links import NAP_SECONDS, name_ranks
 from ..errors import RankFailure
 from ..kernels.cuda._launch import WARP, bytes_at
-from ._nvshmem_world import World
+from ._nvshmem_world import World, together
 
 
 class Signals:
@@ -26,12 +26,11 @@ class Signals:
         self.patience: float | None = None  # seconds, in place of the job's timeout
         size = 8 * (group.size + 1)
         self.address = world.allocate(size)
-        bytes_at(self.address, size, group.device).zero_()
-        torch.cuda.current_stream(group.device).synchronize()
-        group.share(None)  # nobody signals before all have zeroed
-        with torch.inference_mode(False):
-            self._words = torch.zeros(2, group.size, dtype=torch.int64, device="cpu").pin_memory()
-        self._gone, self._late = self._words.numpy()
+        with together(group):  # so nobody signals before all have zeroed
+            bytes_at(self.address, size, group.device).zero_()
+            torch.cuda.current_stream(group.device).synchronize()
+            words = torch.zeros(2, group.size, dtype=torch.int64, device="cpu").pin_memory()
+        self._gone, self._late = words.numpy()
         self._stop = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="gnnscatter-watch", daemon=True)
         self._watcher.start()

@@ -1,7 +1,6 @@
 """Loading modules and launching their kernels on torch's current stream, through CuPy."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +49,7 @@ def bytes_at(address: int, size: int, device: torch.device) -> Tensor:
 
     with torch.cuda.device(device), torch.inference_mode(False):
         memory = cupy.cuda.UnownedMemory(address, size, None, device.index)
-        array: Any = cupy.ndarray((size,), "uint8", cupy.cuda.MemoryPointer(memory, 0))
+        array = cupy.ndarray((size,), "uint8", cupy.cuda.MemoryPointer(memory, 0))
         return torch.from_dlpack(array)
 
 
