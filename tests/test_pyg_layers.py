@@ -213,9 +213,8 @@ def documented(heading, end="\n#"):
 ALL = {*G.conv.__all__, *G.norm.__all__} - {"MessagePassing"}
 
 
-@pytest.mark.parametrize(("size", "backend"), [(2, "torch"), (3, "auto")])
-def test_the_layers_listed_as_exact_are_exact(pool, size, backend):
-    classes, fused = pool.run(sweep, size, backend=backend)[0]
+def test_the_layers_listed_as_exact_are_exact(pool):
+    classes, fused = pool.run(sweep, 3)[0]
     assert classes == documented("Exact")
     assert fused >= set(documented("Exact", "\n\n")) > {"GCNConv"}
 

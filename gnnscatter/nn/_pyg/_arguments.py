@@ -165,7 +165,7 @@ class Call:
                 )
             if not self._has_graph:
                 return self._split(x, fitting, axis, path)
-        # One rank could not tell all edges in the caller's order from its own, so none accepts them.
+        # A single rank can't tell all edges from its own, reordered ones, so no job takes them.
         all_edges = any(rows.ends and x.shape[:1] == (rows.total,) for rows in self._labels)
         if alike and (kind == "whole" or (kind is None and not all_edges)):
             return x

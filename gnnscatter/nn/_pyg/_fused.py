@@ -32,7 +32,7 @@ _REDUCTIONS = {f"{how.title()}Aggregation": how for how in ("sum", "mean", "max"
 def _pyg_owner(layer: Any, method: str) -> str | None:
     """The class of PyG's from which the layer has this method."""
     function = getattr(layer, method)
-    ours = getattr(function, "__module__", "").startswith("torch_geometric.")
+    ours = str(getattr(function, "__module__", "")).startswith("torch_geometric.")
     return function.__qualname__.partition(".")[0] if ours else None
 
 
@@ -45,7 +45,9 @@ def _reduction(layer: Any) -> str | None:
         or any(getattr(layer, name) for name in hooks)
         or _pyg_owner(layer, "message") not in _WEIGHTS
         or {_pyg_owner(layer, "aggregate"), _pyg_owner(layer, "update")} != {"MessagePassing"}
-        or not type(layer).propagate.__module__.endswith(("_propagate", "conv.message_passing"))
+        or not str(type(layer).propagate.__module__).endswith(
+            ("_propagate", "conv.message_passing")
+        )
     ):
         return None
     return _REDUCTIONS.get(_pyg_owner(layer.aggr_module, "forward") or "") if layer.aggr else None

@@ -19,7 +19,6 @@ from ._tensor import (
     refuse,
     rows_of,
     split,
-    split_all,
     splits_in,
     splitting,
 )
@@ -93,7 +92,7 @@ def override_layer(layer: nn.Module) -> None:
     elif forward in (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward, pyg.BatchNorm.forward):
         if not isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d):
             Override(layer, "forward", _batch_norm, False)
-    elif forward is pyg.HeteroLinear.forward or forward.__module__.startswith("gnnscatter."):
+    elif forward is pyg.HeteroLinear.forward or str(forward.__module__).startswith("gnnscatter."):
         Override(layer, "forward", _on_own_rows)
 
 
@@ -118,18 +117,25 @@ def _on_own_rows(call: Override, *args: Any, **kwargs: Any) -> Any:
     """For layers that treat each row alone, or that communicate by themselves."""
     if not (found := splits_in(args, kwargs)):
         return call.original(*args, **kwargs)
-    rows, axis = found[0].rows, found[0].axis
-    for edge_index in found:
-        if graph_of(edge_index) is not None:
-            rows = edge_index.rows.ends[0]
+    edges = next((x.rows for x in found if graph_of(x) is not None), None)
+    kinds = [found[0].rows] if edges is None else list(dict.fromkeys([*edges.ends, edges]))
 
     def local(x: Tensor) -> Any:
-        if not isinstance(x, Split):
-            fits = x.shape[:1] == (found[0].rows.total,)
-            return rows_of(x, found[0].rows, 0) if fits else x
-        alike = x.rows.total == rows.total and not x.rows.ends
-        return graph_of(x) or (rows_of(x, rows, x.axis) if alike else x.local)
+        if graph := graph_of(x):
+            return graph
+        if isinstance(x, Split) and x.rows in kinds:
+            return x.local
+        axis = x.axis if isinstance(x, Split) else 0
+        fitting = [rows for rows in kinds if x.shape[axis : axis + 1] == (rows.total,)]
+        if len(fitting) != 1:
+            refuse(f"an argument of {type(call.module).__name__} with rows of an unclear kind")
+        return rows_of(x, fitting[0], axis)
 
     args, kwargs = tree_map_only(Tensor, local, (args, kwargs))
     with outside_the_model():
-        return split_all(call.original(*args, **kwargs), rows, axis)
+        results = call.original(*args, **kwargs)
+    y, *others = results if isinstance(results, tuple) else (results,)
+    if not all(isinstance(other, Tensor) and other.dim() == 0 for other in others):
+        refuse(f"further results of {type(call.module).__name__}")
+    y = split(y, kinds[0], found[0].axis)
+    return (y, *others) if others else y
