@@ -9,12 +9,12 @@ setup: $(READY)
 
 $(READY): pyproject.toml setup.py ci/requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -r ci/requirements.txt
+	$(BIN)/pip install --quiet -r ci/requirements.txt
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
 
 $(READY_CUDA): ci/requirements-cuda.txt | $(READY)
-	$(BIN)/pip install --quiet --no-compile --no-deps -r $<
+	$(BIN)/pip install --quiet --no-deps -r $<
 	touch $@
 
 bench: $(READY)

@@ -21,7 +21,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from gnnscatter import kernels
+from gnnscatter.kernels import cpu as cpu_kernels
 from gnnscatter.kernels import cuda as cuda_kernels
 from gnnscatter.kernels.cuda import _compile, _launch
 from gnnscatter.transport import _nvshmem_world
@@ -327,8 +327,7 @@ def install(mesh, folder, machine):
     sys.modules.update(cupy=_cupy(), nvshmem=SimpleNamespace(bindings=bindings))
     vars(torch.cuda).update(_recording("torch.cuda", state.cuda))
     torch.Tensor.pin_memory = lambda tensor: tensor
-    sys.modules["gnnscatter.kernels.cpu"] = cuda_kernels
-    kernels.kernels_for.cache_clear()
+    vars(cpu_kernels).update({name: getattr(cuda_kernels, name) for name in cuda_kernels.__all__})
     _launch.loaded.cache_clear()
     _compile.cubin = lambda unit, arch: (
         state.machine.rma if unit == _compile.RMA else library_name(unit)

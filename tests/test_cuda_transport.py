@@ -16,7 +16,7 @@ from reference import close, exact, part, uneven
 
 import gnnscatter as gs
 from gnnscatter.kernels.cuda._compile import RMA
-from gnnscatter.transport import Outgoing, _nvshmem
+from gnnscatter.transport import Outgoing, _courier, _nvshmem
 
 check_transport = gs.testing.check_transport
 ARRANGEMENTS = [(1, "all"), (2, "all"), (2, "none"), (3, "all"), (3, "none"), (3, "neighbours")]
@@ -83,13 +83,37 @@ def check_everything(mesh):
     return mesh.backend
 
 
-@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("backend", ["nvshmem", "torch"])
 @pytest.mark.parametrize("size", [1, 2], ids=["one_pe", "two_pes"])
 def test_results_and_gradients(gpu, size, backend):
-    if backend == "auto" and hasattr(gpu, "builds"):  # the shim's device is a CPU to `auto`
-        backend = "nvshmem"
-    used = gpu.run(check_everything, size, backend=backend)
-    assert set(used) == {"torch" if backend == "torch" else "nvshmem"}
+    assert gpu.run(check_everything, size, backend=backend) == [backend] * size
+
+
+class Card(str):
+    """The CPU to torch, and a GPU to the choice of a transport."""
+
+    type, index = "cuda", 0
+
+
+def choose(mesh):
+    with (
+        mock.patch.object(mesh._graph, "device", Card("cpu")),
+        mock.patch.object(_courier, "lacks_kernels", return_value=None),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        backend = _courier.Courier(mesh._graph, "auto", True, False).backend
+    return backend, ["self-check" in str(each.message) for each in caught]
+
+
+def test_auto_takes_nvshmem_on_a_gpu(disposable):
+    assert disposable.run(choose, 2, backend="torch") == [("nvshmem", [])] * 2
+
+
+def test_auto_falls_back_when_the_self_check_fails(disposable):
+    cuda_shim.build(disposable.builds, RMA, "rma_faulty", FAULTS["no quiet after gets"][0])
+    results = disposable.run(choose, 2, machine=Machine("none", rma="rma_faulty"), backend="torch")
+    assert results == [("torch", [True]), ("torch", [])]
 
 
 def fetch_many(mesh):
