@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator
-from typing import ParamSpec, Self, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 import torch
 
@@ -128,7 +128,7 @@ def operation(op: str, calls: int = 1) -> Callable[[Callable[_P, _R]], Callable[
             return (observed if _profiles or profiling() else function)(*args, **kwargs)
 
         # Left to itself, dynamo would compile this one frame anew for every operation.
-        frames = torch._C._dynamo.eval_frame
+        frames: Any = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(wrapper.__code__, frames._FrameExecStrategy(skip, skip))
         return wrapper
