@@ -151,4 +151,6 @@ def _aggregate(x: Tensor, dim: int, graph: DistGraph, way: Any) -> Tensor:
         )
     else:
         matrix = graph._matrix(None, lambda: (None,))
+    if x.requires_grad and torch.is_grad_enabled():
+        matrix.stage(True)  # transposing in the backward would raise the peak of memory
     return rows_back(matrix.apply(_OP, x, False), dim)

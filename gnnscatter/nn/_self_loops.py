@@ -66,7 +66,9 @@ def _build(graph: DistGraph) -> Looped:
         by_id = Partition.even(graph.src_partition.total, group.size)
         table = Plan(graph.src_node_ids, by_id)._gather.apply(_OP, sources + 1, True)
         twins = Plan(ids, by_id, "ignore")._gather.apply(_OP, table, False) - 1
-    src, dst = graph.src._gather.apply(_OP, sources, False), graph.dst._gather.slots
+    # A gather per edge would leave its buffer idle among the recycled outputs.
+    src = graph.src._gather.halo.apply(_OP, sources, False).index_select(0, graph.src._gather.slots)
+    dst = graph.dst._gather.slots
     kept, looping = src != twins.index_select(0, dst), twins >= 0
     src = torch.cat([src[kept], twins[looping]])
     dst = torch.cat([targets.index_select(0, dst[kept]), targets[looping]])
