@@ -4,6 +4,8 @@ import contextlib
 import functools
 import time
 import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import cuda_shim
@@ -15,6 +17,8 @@ from cuda_shim import Machine, state
 from reference import close, exact, part, uneven
 
 import gnnscatter as gs
+from gnnscatter import _operator
+from gnnscatter.kernels.cuda import _launch
 from gnnscatter.kernels.cuda._compile import RMA
 from gnnscatter.transport import Outgoing, _courier, _nvshmem
 
@@ -179,6 +183,38 @@ def change_streams(mesh):
 
 def test_an_exchange_follows_the_current_stream(disposable):
     disposable.run(change_streams, 2)
+
+
+def scatter_strided(mesh):
+    """Torch would hand the packed copy's memory out again while the second stream reads it."""
+    (x, plan), copies, pack = ring(mesh), [], _operator._packed
+
+    def packed(rows):
+        copies.append(weakref.ref(copy := pack(rows)))
+        return copy
+
+    with mock.patch.object(_operator, "_packed", packed):
+        handle = gs.dist_scatter(x[:, ::2], plan, async_op=True)
+    assert copies[0]() is not None
+    assert (handle.wait() == 1 - mesh.rank).all()
+    assert copies[0]() is None
+
+
+def test_rows_in_flight_live_until_the_streams_join(emulated):
+    emulated.run(scatter_strided, 2)
+
+
+def look_up_on_a_new_thread(mesh):
+    (x, plan), get_function = ring(mesh), "cupy.cuda.function.Module.get_function"
+    _launch.loaded.cache_clear(), state.calls.clear()
+    with ThreadPoolExecutor(1) as thread:
+        exact(thread.submit(gs.dist_gather, x, plan).result(), x)
+    calls = [call[0] for call in state.calls]
+    assert "torch.cuda.mem_get_info" in calls[: calls.index(get_function)]
+
+
+def test_a_thread_gets_a_context_before_it_looks_up_a_kernel(emulated):
+    emulated.run(look_up_on_a_new_thread, 1)
 
 
 def outrun(mesh):

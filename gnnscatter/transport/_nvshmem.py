@@ -37,6 +37,7 @@ class NvshmemTransport(HeapTransport):
         super().__init__(group)
         self._world, self._signals, self._address = World(group), None, 0
         self._windows: dict[int, Tensor] = {}
+        self._outgoing: Outgoing | None = None
         self._stream = torch.cuda.Stream(group.device, priority=-1)
         self._last = torch.cuda.current_stream(group.device)
         try:
@@ -55,6 +56,8 @@ class NvshmemTransport(HeapTransport):
         dtype, shape, write = outgoing
         self._inbox, places = self._layout(route, dtype, shape)
         size = dtype.itemsize * math.prod(shape)
+        # Torch doesn't know that our stream reads these rows, and would reuse them once freed.
+        self._outgoing = outgoing
         with self._forked():
             self._meet(None)
             for peer, (place, first) in zip(self._receivers(route), places, strict=True):
@@ -69,6 +72,7 @@ class NvshmemTransport(HeapTransport):
 
     def wait(self) -> Tensor:
         self._join()
+        self._outgoing = None
         return self._inbox
 
     def fetch(self, x: Tensor, ids: Tensor, partition: Partition) -> Tensor:  # type: ignore[override]

@@ -1,6 +1,7 @@
 """Loading modules and launching their kernels on torch's current stream, through CuPy."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,14 +24,19 @@ class Module:
         with torch.cuda.device(device):
             self._module.load(_compile.cubin(unit, f"sm_{major}{minor}"))
         self.handle: int = self._module.ptr
-        self._function = functools.cache(self._module.get_function)
+        self._functions: dict[str, Any] = {}
 
     def launch(self, kernel: str, threads: int, block: int, *args: Tensor | int | None) -> None:
         """Run at least `threads` threads. A tensor is passed as its address, and None as null."""
         words = tuple(arg.data_ptr() if isinstance(arg, Tensor) else arg or 0 for arg in args)
         with torch.cuda.device(self._device):
+            if kernel not in self._functions:
+                # Autograd's thread may have no CUDA context yet. This call makes it current, as
+                # CuPy does before a load or a launch but not before a look-up.
+                torch.cuda.mem_get_info(self._device)
+                self._functions[kernel] = self._module.get_function(kernel)
             stream = self._adopt(torch.cuda.current_stream(self._device))
-            self._function(kernel)((-(-threads // block),), (block,), words, stream=stream)
+            self._functions[kernel]((-(-threads // block),), (block,), words, stream=stream)
 
 
 loaded = functools.cache(Module)
