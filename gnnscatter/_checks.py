@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .control import Group
 from .partition import Partition
@@ -19,6 +20,10 @@ def check_tensor(name: str, value: object, device: torch.device | None = None) -
     if not isinstance(value, Tensor) or value.layout is not torch.strided:
         kind = value.layout if isinstance(value, Tensor) else type(value).__name__
         raise TypeError(f"{name} must be a dense tensor, but is a {kind}; convert it to one")
+    if type(value) is not Tensor and hasattr(value, "placements"):
+        raise TypeError(f"{name} must be local, but is a DTensor; use gs.DistTensor.from_dtensor")
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+        raise NotImplementedError(f"{name} has a forward-mode tangent; use reverse-mode autograd")
     if device is not None and value.device != device:
         raise ValueError(
             f"{name} must be on the mesh's device {device}, but is on {value.device}; "

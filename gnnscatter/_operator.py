@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .control import Header, header, operation
-from .kernels import ACCUMULATOR, Combine, Csr, Term, kernels_for
+from .kernels import ACCUMULATOR, Combine, Csr, Term, is_plain, kernels_for
 from .mesh import Mesh
 from .transport._interface import Outgoing, Route, Unavailable
 
@@ -90,7 +90,7 @@ class Operator(abc.ABC):
         recording = torch.is_grad_enabled()
         grad = recording and x.requires_grad
         shape = tuple(x.shape)[1:]
-        rows = x if x.is_contiguous() else _packed(x)
+        rows = x if is_plain(x) else _packed(x)
         call = _header(op, self.number, combine, divisor is not None, x.dtype, shape, grad)
         number = group.agree(call, origin)
         travels = route.largest_inbox > 0 and 0 not in shape

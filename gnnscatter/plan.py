@@ -8,7 +8,7 @@ from torch import Tensor
 from ._checks import check_choice, check_index, check_partition, check_range
 from ._routing import Gather, owners_of
 from .control import header, operation
-from .kernels import ACCUMULATOR
+from .kernels import ACCUMULATOR, plain
 from .mesh import Mesh, _mesh
 from .partition import Partition
 
@@ -79,7 +79,7 @@ class Plan:
 
 def _checked_ids(index: Tensor, total: int, out_of_range: str) -> Tensor:
     check_choice("out_of_range", out_of_range, _OUT_OF_RANGE)
-    ids = check_index("index", index).long().contiguous()
+    ids = plain(check_index("index", index).long())
     if ids.dim() not in (1, 2):
         raise ValueError(
             f"index must have the shape [E], or [B, E] for a batch, but has {list(ids.shape)}; "

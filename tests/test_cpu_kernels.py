@@ -114,3 +114,10 @@ def test_outputs_are_recycled_only_when_dead():
     assert address not in [t.data_ptr() for t in others]
     del view
     assert cpu.empty((3 << 20,), torch.int32, CPU).data_ptr() == address
+
+
+def test_the_pool_is_bounded_when_sizes_keep_growing(monkeypatch):
+    monkeypatch.setattr(cpu._memory, "_pool", pool := cpu._memory._Pool())
+    for mebibytes in range(20, 52, 2):
+        cpu.empty((mebibytes << 20,), torch.uint8, CPU)
+    assert 50 << 20 <= sum(map(len, pool.mapped)) <= 100 << 20

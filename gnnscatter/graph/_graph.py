@@ -19,7 +19,7 @@ from .._checks import (
 )
 from .._routing import owners_of
 from ..control import Group, header, operation
-from ..kernels import Csr, kernels_for
+from ..kernels import Csr, kernels_for, plain
 from ..mesh import _mesh
 from ..partition import Partition
 from ..plan import Plan
@@ -73,7 +73,7 @@ class DistGraph:
         )
         shares = Partition(group.share(edge_index.shape[1]))
         with torch.inference_mode(False):  # a graph may be used for training later
-            src, dst = (ends.to(group.device, torch.int64).contiguous() for ends in edge_index)
+            src, dst = (plain(ends.to(group.device, torch.int64)) for ends in edge_index)
             layouts = assign(ways[:sides], counts[:sides], src, dst, group)
             (sources, src_numbers), (targets, numbers) = layouts[0], layouts[-1]
             src = src if src_numbers is None else src_numbers[src]
@@ -81,7 +81,7 @@ class DistGraph:
             ids = torch.arange(*shares.offsets[group.rank : group.rank + 2], device=group.device)
             columns = [src, dst, ids]
             if edge_weight is not None:
-                columns.append(edge_weight.detach().to(group.device))
+                columns.append(plain(edge_weight.detach().to(group.device)))
             del src, dst, ids
             _deliver(columns, targets.partition, group)
             self._assemble(num_nodes, sources, targets, *columns)
@@ -196,6 +196,15 @@ class DistGraph:
     @functools.cached_property
     def _pulled(self) -> Tensor:
         return choose_pulled(self.src._gather, self.dst._gather)
+
+    @functools.cached_property
+    def _loops(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Which edges are self loops; the nodes that have any, and the last loop of each."""
+        with torch.inference_mode(False):
+            is_loop = self.src._gather.slots == self.dst._gather.slots
+            loops = is_loop.nonzero().view(-1)
+            nodes, counts = self.dst._gather.slots[loops].unique_consecutive(return_counts=True)
+            return is_loop, nodes, loops[counts.cumsum(0) - 1]
 
     @functools.cached_property
     def _outgoing(self) -> tuple[Csr, Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._checks import check_choice, check_index, check_partition, check_range
 from ..control import Group
-from ..kernels import kernels_for
+from ..kernels import kernels_for, plain
 from ..partition import Partition
 from ..plan import Plan
 from . import _metis
@@ -31,7 +31,8 @@ class Nodes(NamedTuple):
 
 
 def checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    flat = plain(tensor.detach().cpu()).view(-1)  # with one element or none, of any stride
+    return zlib.crc32(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
 
 
 def describe(partitioner: Partitioner, count: int, group: Group) -> object:
@@ -106,7 +107,7 @@ def _assign_side(
 ) -> tuple[Nodes, Tensor | None]:
     """`ends` are the nodes of this side that this rank's share of the edges brings work to."""
     if isinstance(partitioner, Tensor):
-        return _by_owner(partitioner.to(group.device).contiguous(), group)
+        return _by_owner(plain(partitioner.to(group.device)), group)
     if isinstance(partitioner, Partition):
         partition = partitioner
     elif partitioner == "even" or group.size == 1:

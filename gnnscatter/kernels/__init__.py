@@ -5,9 +5,20 @@ import importlib
 
 import torch
 
-from ._interface import ACCUMULATOR, Combine, Csr, Kernels, Term, Ties, index_dtype
+from ._interface import ACCUMULATOR, Combine, Csr, Kernels, Term, Ties, index_dtype, is_plain, plain
 
-__all__ = ["ACCUMULATOR", "Combine", "Csr", "Kernels", "Term", "Ties", "index_dtype", "kernels_for"]
+__all__ = [
+    "ACCUMULATOR",
+    "Combine",
+    "Csr",
+    "Kernels",
+    "Term",
+    "Ties",
+    "index_dtype",
+    "is_plain",
+    "kernels_for",
+    "plain",
+]
 
 
 @functools.cache

@@ -26,6 +26,21 @@ def index_dtype(bound: int) -> torch.dtype:
     return torch.int32 if bound < 2**31 else torch.int64
 
 
+def is_plain(t: Tensor) -> bool:
+    """Whether `t`'s values are simply the bytes at its address, as kernels assume.
+
+    Autograd's lazy zeros and wrappers such as PyG's EdgeIndex have no address.
+    """
+    return t.is_contiguous() and t.data_ptr() != 0 and not t.is_neg() and not t.is_conj()
+
+
+def plain(t: Tensor) -> Tensor:
+    """`t`, or a differentiable copy that `is_plain`."""
+    if is_plain(t):
+        return t
+    return torch.empty(t.shape, dtype=t.dtype, device=t.device).copy_(t)
+
+
 @dataclass(eq=False)
 class Csr:
     """A sparse pattern: row r has the entries `col[ptr[r]:ptr[r + 1]]`.
@@ -72,7 +87,7 @@ class Ties(NamedTuple):
 
 
 class Kernels(Protocol):
-    """Every tensor is contiguous and on one device; rows are `[count, ...]`, read as flat rows.
+    """Every tensor `is_plain` and is on one device; rows are `[count, ...]`, read as flat rows.
 
     Results depend on the arguments alone: never on timing or on the number of threads.
     """

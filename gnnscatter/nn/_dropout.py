@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .._checks import check_count, check_index, check_rows
 from ..control import operation
 from ..graph import DistGraph
-from ..kernels import ACCUMULATOR
+from ..kernels import ACCUMULATOR, plain
 from ..kernels._masks import drop, row_keys
 from ..mesh import _mesh
 from ..ops._rows import Rows, rows_back, rows_first, unwrap
@@ -114,7 +114,7 @@ class _Drop(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, keys: Tensor, p: float) -> Tensor:
         ctx.p = p
         ctx.save_for_backward(keys)
-        return drop(x.to(ACCUMULATOR[x.dtype]).contiguous(), keys, p).to(x.dtype)
+        return drop(plain(x.to(ACCUMULATOR[x.dtype])), keys, p).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

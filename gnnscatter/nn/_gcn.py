@@ -159,11 +159,8 @@ def _normalised(
         weight = torch.ones_like(src.slots, dtype=dtype)
     diagonal = weight.new_full((dst.own_rows,), loop)
     if loop:
-        is_loop = src.slots == dst.slots
-        loops = is_loop.nonzero().view(-1)
-        nodes = dst.slots[loops]
-        last = nodes != torch.cat([nodes[1:], nodes.new_full((1,), -1)])[: len(nodes)]
-        diagonal = diagonal.index_put((nodes[last],), weight[loops[last]])  # as in PyG
+        is_loop, nodes, last = graph._loops
+        diagonal = diagonal.index_put((nodes,), weight.index_select(0, last))  # as in PyG
         weight = weight.masked_fill(is_loop, 0)
     degree = dst.apply(op, weight, True) + diagonal
     scale = degree.masked_fill(degree == 0, 1).rsqrt().masked_fill(degree == 0, 0)

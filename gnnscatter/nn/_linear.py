@@ -14,7 +14,9 @@ _FEW_ROWS = 4096
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        # Only what F.linear saves: else ranks on the two paths would differ in what they recompute.
+        for_x, for_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
         out = kernels_for(x.device).empty((len(x), len(weight)), x.dtype, x.device)
         if bias is None:
             return torch.mm(x, weight.T, out=out)

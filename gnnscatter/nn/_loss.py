@@ -23,7 +23,19 @@ class _Mean(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return (grad / ctx.count).to(grad.dtype).expand(ctx.shape), None
+        return _Share.apply(grad, ctx.count, ctx.shape), None
+
+
+class _Share(torch.autograd.Function):
+    """Each entry's share of the mean's gradient. Its own derivative is a mean over all ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, count: Tensor, shape: torch.Size) -> Tensor:
+        return (grad / count).to(grad.dtype).expand(shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return mean_loss(grad), None, None
 
 
 @operation("mean_loss")

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..graph import DistGraph
-from ..kernels import Combine, Term, Ties, kernels_for
+from ..kernels import Combine, Term, Ties, kernels_for, plain
 
 X, W, G = range(3)
 
@@ -73,7 +73,7 @@ class _Partial(torch.autograd.Function):
 
 def partial(form: Form, by: int, x: Tensor | None, w: Tensor | None, g: Tensor | None) -> Tensor:
     """The derivative of the form by one argument, whose value is ignored. `w=None` means ones."""
-    operands = [t if t is None else t.contiguous() for t in (x, w, g)]
+    operands = [t if t is None else plain(t) for t in (x, w, g)]
     operands[by] = None
     return _Partial.apply(form, by, *operands)
 
@@ -108,4 +108,4 @@ class _Extreme(torch.autograd.Function):
 
 def extreme(form: Form, how: Combine, x: Tensor, w: Tensor | None) -> Tensor:
     """Each destination's largest or smallest message `w[e] * x[u]`; 0 if it has none."""
-    return _Extreme.apply(form, how, x.contiguous(), w if w is None else w.contiguous())
+    return _Extreme.apply(form, how, plain(x), w if w is None else plain(w))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._operator import PLAIN
 from ..control import header, operation
+from ..kernels import plain
 from ..mesh import Mesh
 from ..partition import Partition
 from ..plan import Plan, _checked_ids
@@ -35,7 +36,7 @@ class _Fetch(torch.autograd.Function):
         ctx: Any, x: Tensor, ids: Tensor, partition: Partition, mesh: Any, origin: int
     ) -> Tensor:
         ctx.ids, ctx.partition, ctx.origin = ids, partition, origin
-        return mesh._courier.transport.fetch(x.contiguous(), ids, partition)
+        return mesh._courier.transport.fetch(plain(x), ids, partition)
 
     @staticmethod
     @operation("dist_gather.backward")

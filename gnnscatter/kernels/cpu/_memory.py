@@ -19,11 +19,13 @@ _MOST_IDLE = 16
 
 
 class _Pool:
-    """Idle mappings. Idle and live ones together never exceed the peak of the live ones."""
+    """Idle and live mappings together never exceed twice the peak of the live ones."""
 
     def __init__(self) -> None:
         # A tensor may die on any thread at any moment; a deque's operations are atomic.
         self.idle: deque[mmap.mmap] = deque(maxlen=_MOST_IDLE)
+        self.mapped: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+        self.peak = 0
 
     def take(self, size: int) -> mmap.mmap:
         for block in sorted(self.idle.copy(), key=len):
@@ -31,7 +33,13 @@ class _Pool:
                 with contextlib.suppress(ValueError):
                     self.idle.remove(block)
                     return block
+        idle = sum(map(len, self.idle.copy()))
+        self.peak = max(self.peak, sum(map(len, self.mapped)) - idle + size)
+        with contextlib.suppress(IndexError):
+            while idle > self.peak:
+                idle -= len(self.idle.popleft())
         block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        self.mapped.add(block)
         with contextlib.suppress(AttributeError, OSError):  # a hint, and only Linux takes it
             block.madvise(mmap.MADV_HUGEPAGE)
         return block
@@ -48,5 +56,4 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     holder = np.frombuffer(block, np.uint8, size)
     weakref.finalize(holder, _pool.idle.append, block).atexit = False
     # Not a view of the bytes: autograd forbids changing a custom function's view in place.
-    storage = torch.from_numpy(holder).untyped_storage()
-    return torch.empty(0, dtype=dtype, device=device).set_(storage).resize_(shape)
+    return torch.frombuffer(holder, dtype=dtype).resize_(shape)

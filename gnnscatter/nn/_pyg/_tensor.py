@@ -123,6 +123,8 @@ def name_of(func: Any) -> str:
 
 @functools.cache
 def _is_pointwise(name: str) -> bool:
+    if name.removesuffix("_") == "leaky_relu":  # torch 2.11 doesn't tag it
+        return True
     op = getattr(torch.ops.aten, name.removesuffix("_"), None)
     overloads = op.overloads() if isinstance(op, torch._ops.OpOverloadPacket) else ()
     return any(torch.Tag.pointwise in getattr(op, overload).tags for overload in overloads)
