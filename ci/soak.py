@@ -130,7 +130,7 @@ def soak(mesh: gs.Mesh, operations: int, seed: int) -> tuple[Usage, Usage]:
         for kind in dict.fromkeys(_KINDS):
             scene.operate(kind)
     for done, _ in enumerate(itertools.islice(_operations(mesh, seed), operations)):
-        if done == operations // 10:
+        if done == operations // 4:  # the caches of headers, which are bounded, fill meanwhile
             before = _usage()
     after = _usage()
     if after.mebibytes > before.mebibytes + _SLACK_MIB or after.descriptors > before.descriptors:
