@@ -12,7 +12,7 @@ from gnnscatter_apps.bench._synthetic import edges
 from numpy.typing import NDArray
 
 import gnnscatter as gs
-from gnnscatter.graph._cover import covering_sources
+from gnnscatter.graph._cover import travelling_sources
 
 
 def count(src: NDArray, dst: NDArray, nodes: int, ranks: int) -> dict[str, int]:
@@ -24,7 +24,9 @@ def count(src: NDArray, dst: NDArray, nodes: int, ranks: int) -> dict[str, int]:
     sender, receiver = owner[src], owner[dst]
     sources, left = np.unique(src * ranks + receiver, return_inverse=True)
     right = np.unique(dst * ranks + sender, return_inverse=True)[1]
-    pulled = covering_sources(left, right)[left]
+    pulled = travelling_sources(left, right, owner[sources // ranks] * ranks + sources % ranks)[
+        left
+    ]
     # One edge for each row that travels. The side without the edges has one entry per row.
     rows = np.unique(np.where(pulled, left, len(sources) + right), return_index=True)[1]
     entries += np.bincount(np.where(pulled, receiver, sender), minlength=ranks)

@@ -53,6 +53,7 @@ class Finish(NamedTuple):
 
 
 PLAIN = Finish()
+_FEW_ENTRIES = 4096
 
 
 @functools.lru_cache(maxsize=4096)
@@ -160,7 +161,10 @@ def _local(
     out = kernels.empty((stage.own.csr.rows, *shape), x.dtype, x.device)
     terms, start = [Term(*stage.own, x)], None
     # Both ways add a row's own entries first and its remote ones after, so their bits are equal.
-    if overlap and combine == "sum" and stage.route.inbox_rows:
+    # With many remote entries two passes pay anyway: each reads from half as much memory, and the
+    # first fills the time in which a slower rank finishes its outbox.
+    many = total is x.dtype and stage.remote.csr.entries > 2 * stage.own.csr.rows + _FEW_ENTRIES
+    if (overlap or many) and combine == "sum" and stage.route.inbox_rows:
         start = out if total is x.dtype else kernels.empty(out.shape, total, x.device)
         kernels.reduce(start, terms)
         terms = []

@@ -26,6 +26,7 @@ from .transport._registry import BUILT_IN, REGISTERED
 __all__ = ["Mesh", "init", "profile", "shutdown"]
 
 _START_SECONDS = 60.0  # a short timeout must still leave the slowest rank time to import torch
+_WITH_NCCL = "cpu:gloo,cuda:nccl"
 _current: Mesh | None = None
 
 
@@ -115,15 +116,13 @@ def init(
         rank, size = dist.get_rank(), dist.get_world_size()
         everyone = new_group([list(range(size))], "gloo")
         options = (size if graph_parallel is None else graph_parallel, backend, where.type)
-        mine = (problem, options, network(), _cores(), _library(where))
-        problems, asked, networks, cores, libraries = zip(
-            *gather_objects(mine, everyone), strict=True
-        )
+        mine = (problem, options, network(), _cores(), _card(where))
+        problems, asked, networks, cores, cards = zip(*gather_objects(mine, everyone), strict=True)
         columns = _agreed_graph_size(problems, asked)
         links = Links(rank, connect(everyone, networks, seconds), seconds)
         cleanup.callback(links.close)
 
-        library = libraries[0] if len(set(libraries)) == 1 else "gloo"
+        library = _WITH_NCCL if len(set(cards) - {None}) == size else "gloo"
         grid = torch.arange(size, device="cpu").view(-1, columns)
         graph = Group("graph", new_group(grid.tolist(), library), links, where)
         data = Group("data", new_group(grid.T.tolist(), library), links, where)
@@ -210,10 +209,14 @@ def _cores() -> tuple[str, set[int]]:
 
 
 def _library(device: torch.device) -> str:
-    """NCCL refuses ranks that share a card."""
+    """For the default group, made before ranks can compare cards. NCCL refuses a shared one."""
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     own_card = device.type == "cuda" and local_ranks <= torch.cuda.device_count()
-    return "cpu:gloo,cuda:nccl" if own_card else "gloo"
+    return _WITH_NCCL if own_card else "gloo"
+
+
+def _card(device: torch.device) -> str | None:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
 def _checked_device(device: str | torch.device) -> torch.device:

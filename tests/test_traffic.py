@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from functools import partial
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -45,6 +46,19 @@ def traffic(mesh):
 
 def test_gather_sends_distinct_rows_and_aggregate_a_minimum_cover(run):
     run(traffic, 3)
+
+
+def nearly_minimal(mesh):
+    """Two sources share a destination and the others have their own, so summing saves one row."""
+    for sources, sent in ((25, 24), (27, 27)):
+        edges = torch.stack([torch.arange(sources), 30 + torch.arange(sources).clamp(min=1)])
+        graph = gs.DistGraph.from_global(edges, 60, partitioner="even")
+        x = graph.shard(torch.ones(60))
+        assert rows_sent(partial(gs.dist_aggregate, x, graph)) == (sent, 0)[mesh.rank]
+
+
+def test_a_saving_under_four_percent_is_not_taken(pool):
+    pool.run(nearly_minimal, 2)
 
 
 class Largest(TorchDispatchMode):

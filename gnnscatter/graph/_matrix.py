@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 from torch import Tensor
 
 from .._operator import Operator, Sparse, Sum
 from .._routing import Gather
 from ..control import header, operation
-from ..kernels import Csr, index_dtype, kernels_for
+from ..kernels import Csr, Term, index_dtype, kernels_for
 from ..transport import Route
-from ._cover import covering_sources
+from ._cover import travelling_sources
 
 
 def _owner_of_wanted(src: Gather) -> Tensor:
@@ -29,10 +27,11 @@ def choose_pulled(src: Gather, dst: Gather) -> Tensor:
     if not len(remote):
         return remote.bool()
     sources = src.slots[remote] - src.own_rows
-    pairs = _owner_of_wanted(src)[sources].mul_(dst.own_rows).add_(dst.slots[remote])
+    peers = _owner_of_wanted(src)
+    pairs = peers[sources].mul_(dst.own_rows).add_(dst.slots[remote])
     destinations = kernels_for(pairs.device).distinct(pairs)[1].to(index_dtype(len(pairs)))
-    covering = covering_sources(sources.cpu().numpy(), destinations.cpu().numpy())
-    return torch.from_numpy(covering).to(pairs.device)
+    travelling = travelling_sources(*(t.cpu().numpy() for t in (sources, destinations, peers)))
+    return torch.from_numpy(travelling).to(pairs.device)
 
 
 def _sparse(rows: Tensor, cols: Tensor, weight: Tensor | None, shape: tuple[int, int]) -> Sparse:
@@ -45,6 +44,22 @@ def _sparse(rows: Tensor, cols: Tensor, weight: Tensor | None, shape: tuple[int,
 def _transposed(matrix: Sparse, columns: int) -> Sparse:
     csr = matrix.csr
     return _sparse(csr.col, csr.row_of_entries(), matrix.weight, (columns, csr.rows))
+
+
+def _merged(matrix: Sparse) -> Sparse:
+    """Equal neighbours within a row become one entry, with the sum of their weights."""
+    csr, weight = matrix
+    if weight is None or not csr.entries:
+        return matrix
+    begins = csr.col.new_ones(csr.entries + 1, dtype=torch.bool)
+    torch.ne(csr.col[1:], csr.col[:-1], out=begins[1:-1])
+    starts = begins.index_fill_(0, csr.ptr, True).nonzero().view(-1)
+    if len(starts) > csr.entries:
+        return matrix
+    entries = torch.arange(csr.entries, dtype=index_dtype(csr.entries), device=starts.device)
+    sums = weight.new_empty(len(starts) - 1)
+    kernels_for(sums.device).reduce(sums, [Term(Csr(starts, entries), None, weight)])
+    return Sparse(Csr(torch.searchsorted(starts, csr.ptr), csr.col[starts[:-1]]), sums)
 
 
 class Matrix(Operator):
@@ -63,28 +78,26 @@ class Matrix(Operator):
         dtype = None if weight is None else weight.dtype
         call = header("planning an aggregation", graph=src.number, weights=dtype)
         super().__init__(src.mesh, group.agree(call))
-        self._sources = src.own_rows
-        route, self._reverse, send, remote = self._crossing(src, dst, pulled, weight)
+        route, reverse, send, remote = self._crossing(src, dst, pulled, weight)
         rows, cols = dst.slots.masked_fill(src.slots >= src.own_rows, -1), src.slots
         if diagonal is not None and weight is not None:
             nodes = torch.arange(dst.own_rows, dtype=rows.dtype, device=rows.device)
             rows = torch.cat([rows.masked_fill_(rows == cols, -1), nodes])
             cols, weight = torch.cat([cols, nodes]), torch.cat([weight, diagonal])
         own = _sparse(rows, cols, weight, (dst.own_rows, src.own_rows))
-        self._forward = Sum(route, send, own, remote)
+        # A transpose has its columns in order, which puts repeated edges side by side.
+        send, own = (_merged(_transposed(part, src.own_rows)) for part in (send, own))
+        remote = _merged(_transposed(remote, route.inbox_rows))
+        self._backward = Sum(reverse, send=remote, own=own, remote=send)
+        self._forward = Sum(
+            route,
+            send=_transposed(send, route.outbox_rows),
+            own=_transposed(own, dst.own_rows),
+            remote=_transposed(remote, dst.own_rows),
+        )
 
     def stage(self, transposed: bool) -> Sum:
         return self._backward if transposed else self._forward
-
-    @functools.cached_property
-    def _backward(self) -> Sum:
-        route, send, own, remote = self._forward
-        return Sum(
-            self._reverse,
-            send=_transposed(remote, route.inbox_rows),
-            own=_transposed(own, self._sources),
-            remote=_transposed(send, self._sources),
-        )
 
     def _crossing(
         self, src: Gather, dst: Gather, pulled: Tensor, weight: Tensor | None

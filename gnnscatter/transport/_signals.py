@@ -10,7 +10,7 @@ from ..control import Group
 from ..control._links import NAP_SECONDS
 from ..control._profile import count_wait
 from ..kernels.cpu._launch import compiled
-from ..kernels.cpu._llvm import load_acquire, pointer, store_release
+from ..kernels.cpu._llvm import load_acquire, pause, pointer, store_release
 
 FUTEX = {"x86_64": 202, "aarch64": 98, "ppc64le": 221}.get(platform.machine(), 0)
 _FUTEX_WAIT, _FUTEX_WAKE, _EVERYONE = 0, 1, 2**31 - 1
@@ -20,7 +20,7 @@ _syscall = types.ExternalFunction("syscall", types.int64(*[types.int64] * 5))
 # words that alternate, since a rank can be one round ahead of the slowest reader. The slot's last
 # two words are the timespec of a nap.
 SLOT_BYTES, HEADERS, ROWS, _NAP = 256, 0, 128, 240
-_SPINS = 400_000  # some hundred microseconds, a few times the cost of being woken
+_SPINS = 20_000  # some hundred microseconds, a few times the cost of being woken
 _LATE, _DIFFERENT, _EQUAL = -1, 0, 1
 
 
@@ -44,6 +44,7 @@ def _meet(
     for peer in range(ranks):
         cell = cells + peer * SLOT_BYTES
         while load_acquire(cell) < count:
+            pause()
             spins -= 1
             if spins < 0:
                 return _LATE

@@ -3,6 +3,7 @@
 Element types are named by strings ("float32", "bfloat16", ...) that are constant in a kernel.
 """
 
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -126,6 +127,28 @@ def copy_chunk(_: Any, target: Any, source: Any, size: Any, stream: Any) -> Any:
 
 
 @intrinsic
+def keep_loops_rolled(_: Any) -> Any:
+    """Most rows have few entries, and an unrolled loop's remainder is one more missed branch."""
+
+    def emit(_context: Any, builder: Any, _: Any, _args: Any) -> None:
+        builder.function.attributes.add("optsize")
+
+    return types.void(), emit
+
+
+@intrinsic
+def pause(_: Any) -> Any:
+    """In a spin loop: leave the core to its other hardware thread."""
+
+    def emit(_context: Any, builder: Any, _: Any, _args: Any) -> None:
+        if platform.machine() == "x86_64":
+            kind, name = ir.FunctionType(ir.VoidType(), []), "llvm.x86.sse2.pause"
+            builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [])
+
+    return types.void(), emit
+
+
+@intrinsic
 def fence(_: Any) -> Any:
     """Order streaming stores before whatever follows."""
 
@@ -173,19 +196,20 @@ def zeroed(_: Any, block: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def prefetch_block(_: Any, like: Any, address: Any, width: Any, stored: Any) -> Any:
-    """Prefetch what `load` will read. Unrolled, since a loop here would cost more than a row."""
-    if not _literal(stored):
+def prefetch_block(_: Any, like: Any, address: Any, width: Any, stored: Any, aligned: Any) -> Any:
+    """Prefetch what `load` will read. Unless `aligned`, that may reach into one more line."""
+    if not _literal(stored, aligned):
         return None
     size = SIZE[stored.literal_value]
 
     def emit(_context: Any, builder: Any, _: Any, args: Any) -> None:
         for offset in range(0, like.count * like.lanes * size, LINE):
             _prefetch(builder, builder.add(args[1], _I64(offset)))
-        end = builder.add(args[1], builder.mul(args[2], _I64(size)))
-        _prefetch(builder, builder.sub(end, _I64(1)))
+        if not aligned.literal_value:
+            end = builder.add(args[1], builder.mul(args[2], _I64(size)))
+            _prefetch(builder, builder.sub(end, _I64(1)))
 
-    return types.void(like, types.int64, types.int64, stored), emit
+    return types.void(like, types.int64, types.int64, stored, aligned), emit
 
 
 @intrinsic(prefer_literal=True)

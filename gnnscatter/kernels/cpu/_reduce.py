@@ -8,7 +8,7 @@ adds in the same order, so all give the same bits.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from numba.extending import register_jitable
@@ -23,6 +23,7 @@ from ._llvm import (
     divide,
     fence,
     filled,
+    keep_loops_rolled,
     load,
     pointer,
     prefetch_block,
@@ -40,48 +41,62 @@ _ABSENT = (0, 0, 0, 0, 0)
 _ONES = {dtype: torch.ones(1, dtype=dtype, device="cpu") for dtype in set(ACCUMULATOR.values())}
 
 
+class _Blocking(NamedTuple):
+    lanes: int = 1  # per register
+    registers: int = 1  # in a row's last block
+    wide: bool = False  # whether full blocks precede it
+    width: int = 0  # if the row is one block: narrow rows can't afford to leave that to run time
+
+
+_SCALAR = _Blocking()
+
+
 @functools.cache
-def _blocking(width: int, itemsize: int) -> tuple[int, int, bool]:
-    """Lanes per register, registers in a row's last block, and whether full blocks precede it."""
-    lanes = min(_REGISTER_BYTES // itemsize, 1 << (width.bit_length() - 1))
-    registers = -(-width // lanes)
+def _blocking(width: int, heads: int, itemsize: int) -> _Blocking:
+    part = width // heads
+    lanes = min(_REGISTER_BYTES // itemsize, 1 << (part.bit_length() - 1))
+    registers = -(-part // lanes)
     if registers <= _LARGEST_BLOCK:
-        return lanes, registers, False
+        return _Blocking(lanes, registers, False, width if heads == 1 else 0)
     last = registers % _BLOCK
-    return lanes, last + _BLOCK * (last < 2), True
+    return _Blocking(lanes, last + _BLOCK * (last < 2), True)
 
 
 @functools.cache
-def _sweep(source: str, index: str, total: str, how: Combine) -> Callable[..., Any]:
+def _sweep(source: str, index: str, total: str, how: Combine, fixed: int) -> Callable[..., Any]:
     size, weight_size = SIZE[source], SIZE[total]
+    aligned = fixed > 0 and 0 in (fixed * size % LINE, LINE % (fixed * size))
 
-    def sweep(sums: Any, term: tuple, row: int, head: int, at: int, span: int) -> Any:
+    def sweep(sums: Any, term: tuple, width: int, row: int, head: int, at: int, span: int) -> Any:
         """Add a row's entries to `sums`, for `span` columns from column `at`."""
-        ptr, col, weight, stride, rows, row_bytes, ahead, final = term
+        ptr, col, weight, stride, rows, ahead, final = term
         starts, cols = pointer(ptr, "int64"), pointer(col, index)
         weights = pointer(weight + (head * weight_size if stride else 0), total)
-        base = rows + at * size
+        base, row_bytes = rows + at * size, width * size
         for k in range(starts[row], starts[row + 1]):
-            prefetch_block(sums, base + cols[min(k + ahead, final)] * row_bytes, span, source)
+            coming = base + cols[min(k + ahead, final)] * row_bytes
+            prefetch_block(sums, coming, span, source, aligned)
             values = load(sums, base + cols[k] * row_bytes, span, source)
             sums = accumulate(sums, values, weights[k * stride], how)
         return sums
 
-    return inlined(sweep, source, index, total, how)
+    return inlined(sweep, source, index, total, how, fixed)
 
 
 @functools.cache
 def _variant(
-    dtypes: tuple[torch.dtype, ...], how: Combine, blocking: tuple[int, int, bool], stream: bool
+    dtypes: tuple[torch.dtype, ...], how: Combine, blocking: _Blocking, stream: bool, single: bool
 ) -> Kernel:
+    """`single` promises that there is no second term."""
     target, source, index_a, index_b = map(type_name, dtypes)
     total = type_name(ACCUMULATOR[dtypes[0]])
-    lanes, registers, wide = blocking
+    lanes, registers, wide, fixed = blocking
     out_size, a_size, b_size = SIZE[target], SIZE[source], SIZE[total]
     largest = 2**63 - 1 if total == "int64" else math.inf
     neutral = {"sum": 0, "max": -largest - 1, "min": largest}[how]
     extreme, step = how != "sum", _BLOCK * lanes
-    sweep_a, sweep_b = _sweep(source, index_a, total, how), _sweep(total, index_b, total, how)
+    sweep_a = _sweep(source, index_a, total, how, fixed)
+    sweep_b = _sweep(total, index_b, total, how, fixed)
 
     def fill_block(
         sums: Any, a: tuple, b: tuple, ends: tuple, row: int, head: int, at: int, span: int
@@ -90,9 +105,9 @@ def _variant(
         element = (row - first) * width + at
         if start:
             sums = load(sums, start + element * b_size, span, total)
-        sums = sweep_a(sums, a, row, head, at, span)
-        if b[0]:
-            sums = sweep_b(sums, b, row, head, at, span)
+        sums = sweep_a(sums, a, width, row, head, at, span)
+        if not single and b[0]:
+            sums = sweep_b(sums, b, width, row, head, at, span)
         if divisor:
             sums = divide(sums, pointer(divisor, total)[row - first])
         if bias:
@@ -101,7 +116,7 @@ def _variant(
             sums = zeroed(sums)
         store(sums, out + element * out_size, span, target, stream)
 
-    variant = (target, source, index_a, index_b, how, *blocking, stream)
+    variant = (target, source, index_a, index_b, how, *blocking, stream, single)
     block = inlined(fill_block, *variant)
 
     def reduce(
@@ -110,17 +125,22 @@ def _variant(
         a_ptr: int, a_col: int, a_weight: int, a_stride: int, a_rows: int,
         b_ptr: int, b_col: int, b_weight: int, b_stride: int, b_rows: int,
     ) -> None:  # fmt: skip
+        keep_loops_rolled()
+        if fixed:
+            width, heads = fixed, 1
         a = (a_ptr, a_col, a_weight, a_stride, a_rows, *_lookahead(a_ptr, end, width * a_size))
         b = (b_ptr, b_col, b_weight, b_stride, b_rows, *_lookahead(b_ptr, end, width * b_size))
         ends, part = (first, width, out, start, divisor, bias), width // heads
+        only_adds = single and start == out and not divisor and not bias
         for row in range(begin, end):
+            if only_adds and _is_empty(a_ptr, row):
+                continue
             for head in range(heads):
                 at, stop = head * part, (head + 1) * part
                 if wide:
                     while stop - at > registers * lanes:
-                        block(
-                            filled(neutral, total, lanes, _BLOCK), a, b, ends, row, head, at, step
-                        )
+                        sums = filled(neutral, total, lanes, _BLOCK)
+                        block(sums, a, b, ends, row, head, at, step)
                         at += step
                 while at < stop:  # once, except in the scalar variant
                     span = 1 if lanes == 1 else stop - at
@@ -132,14 +152,14 @@ def _variant(
     return compiled(reduce, *variant)
 
 
-@register_jitable
-def _lookahead(ptr: int, end: int, row_bytes: int) -> tuple[int, int, int]:
-    """A row's size, how many entries ahead to prefetch, and the last entry that may be read."""
+@register_jitable(forceinline=True)
+def _lookahead(ptr: int, end: int, row_bytes: int) -> tuple[int, int]:
+    """How many entries ahead to prefetch, and the last entry that may be read."""
     ahead = max(_LINES_AHEAD * LINE // max(row_bytes, 2 * LINE), 2)
-    return row_bytes, ahead, pointer(ptr, "int64")[end] - 1 if ptr else 0
+    return ahead, pointer(ptr, "int64")[end] - 1 if ptr else 0
 
 
-@register_jitable
+@register_jitable(forceinline=True)
 def _is_empty(ptr: int, row: int) -> bool:
     return not ptr or pointer(ptr, "int64")[row] == pointer(ptr, "int64")[row + 1]
 
@@ -171,9 +191,9 @@ def reduce(
     b = _ABSENT if last is lead else _arguments(last, one)
     heads = a[3] or 1
     work = elements + (lead.csr.entries + last.csr.entries) * width * count // lead.csr.rows // 2
-    blocking, stream = (1, 1, False), False
+    blocking, stream, single = _SCALAR, False, False
     if work >= _TINY:
-        blocking = _blocking(width // heads, one.itemsize)
+        blocking, single = _blocking(width, heads, one.itemsize), last is lead
         stream = (
             out.nbytes >= _STREAM_BYTES
             and start is None
@@ -182,4 +202,5 @@ def reduce(
     dtypes = (out.dtype, lead.rows.dtype, lead.csr.col.dtype, last.csr.col.dtype)
     extras = [0 if extra is None else extra.data_ptr() for extra in (start, divisor, bias)]
     args = (first, width, heads, address, *extras, *a, *b)
-    run(_variant(dtypes, combine, blocking, stream), first, first + count, work, lead.csr, args)
+    kernel = _variant(dtypes, combine, blocking, stream, single)
+    run(kernel, first, first + count, work, lead.csr, args)
