@@ -121,7 +121,6 @@ def operation(op: str, calls: int = 1) -> Callable[[Callable[_P, _R]], Callable[
             with _recording(op, calls):
                 return function(*args, **kwargs)
 
-        @functools.wraps(function)
         def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
             if compiling():
                 return torch.compiler.disable(observed)(*args, **kwargs)
@@ -131,6 +130,6 @@ def operation(op: str, calls: int = 1) -> Callable[[Callable[_P, _R]], Callable[
         frames: Any = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(wrapper.__code__, frames._FrameExecStrategy(skip, skip))
-        return wrapper
+        return functools.wraps(function)(wrapper)
 
     return decorate

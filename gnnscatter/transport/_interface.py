@@ -75,7 +75,7 @@ class Transport(abc.ABC):
     #: Whether rows travel between `start` and `wait`, so that local work should be done there.
     overlaps = True
     #: Optional: `fetch(x, ids, partition)` gives the rows `ids` (int64, global, -1 for zeros) of
-    #: the contiguous `x` as a new tensor, with no plan. Collective, under the conditions of `start`.
+    #: the contiguous `x` as a new tensor, with no plan. Collective, and called like `start`.
     fetch: Callable[[Tensor, Tensor, Partition], Tensor] | None = None
 
     def __init__(self, group: Group) -> None:
