@@ -11,37 +11,19 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ._stages import Copy, Sum
 from .control import Header, header, operation
-from .kernels import ACCUMULATOR, Combine, Csr, Term, is_plain, kernels_for
+from .kernels import ACCUMULATOR, Combine, Term, is_plain, kernels_for
 from .mesh import Mesh
-from .transport._interface import Outgoing, Route, Unavailable
+from .transport._interface import Outgoing, Unavailable
 
-
-class Sparse(NamedTuple):
-    csr: Csr
-    weight: Tensor | None = None
-
-
-class Copy(NamedTuple):
-    """A stage that copies rows: the outbox is `x[served]`, and `y = cat([x, inbox])[slots]`."""
-
-    route: Route
-    served: Tensor
-    slots: Tensor
-
-
-class Sum(NamedTuple):
-    """A stage that reduces rows: the outbox is `send @ x`, and `y = own @ x + remote @ inbox`."""
-
-    route: Route
-    send: Sparse
-    own: Sparse
-    remote: Sparse
+if TYPE_CHECKING:
+    from ._shortcut import Shortcut
 
 
 class Finish(NamedTuple):
@@ -54,6 +36,7 @@ class Finish(NamedTuple):
 
 PLAIN = Finish()
 _FEW_ENTRIES = 4096
+_SMALL_BYTES = 1 << 18
 
 
 @functools.lru_cache(maxsize=4096)
@@ -70,6 +53,7 @@ class Operator(abc.ABC):
     def __init__(self, mesh: Mesh, number: int) -> None:
         self.mesh, self.number = mesh, number
         self._kernels = kernels_for(mesh.device)
+        self._shortcuts: dict[tuple, Shortcut | None] = {}  # None after the first use
 
     @abc.abstractmethod
     def stage(self, transposed: bool) -> Copy | Sum:
@@ -79,7 +63,29 @@ class Operator(abc.ABC):
         self, op: str, x: Tensor, transposed: bool, finish: Finish = PLAIN, origin: int = 0
     ) -> Tensor:
         """Collective. Differentiable in `x` and the bias, if `finish` sums."""
-        return self.start(op, x, transposed, finish, origin)()
+        courier = self.mesh._courier
+        if finish is not PLAIN or courier.backend != "shm" or not is_plain(x):
+            return self.start(op, x, transposed, finish, origin)()
+        grad = x.requires_grad and torch.is_grad_enabled()
+        key = op, transposed, x.dtype, x.shape, grad
+        heap: Any = courier.transport
+        shortcut = self._shortcuts.get(key)
+        if shortcut is not None and shortcut.capacity == heap.capacity:  # the heap hasn't moved
+            y, number = shortcut.run(x, origin)
+            return _attach(x, None, (y, self, op, transposed, None, number)) if grad else y
+        y, stage = self.start(op, x, transposed, finish, origin)(), self.stage(transposed)
+        small = 0 < y.nbytes < _SMALL_BYTES and x.nbytes < _SMALL_BYTES and _is_short(stage)
+        if small and stage.route.largest_inbox and courier.backend == "shm":
+            if key not in self._shortcuts:
+                if len(self._shortcuts) >= 32:
+                    self._shortcuts.clear()
+                self._shortcuts[key] = None
+            else:
+                from ._shortcut import Shortcut
+
+                call = _header(op, self.number, "sum", False, x.dtype, tuple(x.shape[1:]), grad)
+                self._shortcuts[key] = Shortcut(heap, call, stage, x, y)
+        return y
 
     def start(
         self, op: str, x: Tensor, transposed: bool, finish: Finish = PLAIN, origin: int = 0
@@ -122,6 +128,13 @@ class Operator(abc.ABC):
 
         group.unfinished = settle
         return wait
+
+
+def _is_short(stage: Copy | Sum) -> bool:
+    """Whether so few rows are read that threads and streaming stores would gain nothing."""
+    if isinstance(stage, Copy):
+        return len(stage.served) < _FEW_ENTRIES
+    return sum(part.csr.entries for part in stage[1:]) < _FEW_ENTRIES
 
 
 def _packed(x: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ import functools
 import torch
 from torch import Tensor
 
-from ._operator import Copy, Operator, Sparse, Sum
+from ._operator import Operator
+from ._stages import Copy, Sparse, Sum
 from .kernels import Csr, index_dtype, kernels_for
 from .mesh import Mesh
 from .partition import Partition

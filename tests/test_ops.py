@@ -183,6 +183,29 @@ def results_are_independent(mesh):
     close(x.grad, named * 6.0)
 
 
+def repeated_small_calls(mesh):
+    """From its third use on, a small exchange takes a shortcut, which a growing heap outdates."""
+    whole, rows = torch.randint(-1, 8, (30,)), gs.Partition.even(8, mesh.size)
+    entries, mine = part(mesh, uneven(30, mesh.size)), part(mesh, rows.sizes)
+    plan = gs.Plan(entries(whole), rows)
+    for step, dtype in itertools.product(range(8), (torch.float32, torch.bfloat16)):
+        if step == 4:
+            gs.dist_gather(mine(torch.ones(8, 1 << 20)), plan)
+        x, grad = torch.randint(9, (8, 3)).to(dtype), torch.randint(9, (30, 3)).to(dtype)
+        own = mine(x).requires_grad_()
+        if step == 6 and mesh.rank == 0:  # only this rank goes the long way
+            own = own.detach().T.contiguous().T.requires_grad_()
+        y = gs.dist_gather(own, plan)
+        y.backward(entries(grad))
+        exact(y, entries(reference.gather(x, whole)))
+        exact(own.grad, mine(reference.scatter(grad, whole, 8)))
+        exact(gs.dist_scatter(entries(grad), plan), own.grad)
+
+
+def test_repeated_small_calls(run):
+    run(repeated_small_calls, 3)
+
+
 def built_in_inference_mode(mesh):
     with torch.inference_mode():
         graph = gs.DistGraph.from_global(torch.tensor([[0, 1, 3], [3, 3, 0]]), 4, torch.ones(3))

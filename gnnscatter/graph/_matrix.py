@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._operator import Operator, Sparse, Sum
+from .._operator import Operator
 from .._routing import Gather
+from .._stages import Sparse, Sum
 from ..control import header, operation
 from ..kernels import Csr, Term, index_dtype, kernels_for
 from ..transport import Route

@@ -17,25 +17,28 @@ class _Linear(torch.autograd.Function):
         # Only what F.linear saves: else ranks on the two paths would differ in what they recompute.
         for_x, for_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
-        out = kernels_for(x.device).empty((len(x), len(weight)), x.dtype, x.device)
+        out = kernels_for(x.device).empty((*x.shape[:-1], len(weight)), x.dtype, x.device)
         if bias is None:
-            return torch.mm(x, weight.T, out=out)
-        return torch.addmm(bias, x, weight.T, out=out)
+            torch.mm(x.flatten(0, -2), weight.T, out=out.flatten(0, -2))
+        else:
+            torch.addmm(bias, x.flatten(0, -2), weight.T, out=out.flatten(0, -2))
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad
+        rows = grad.flatten(0, -2)
         return (
             linear(grad, weight.T) if for_x else None,
-            grad.T @ x if for_weight else None,
-            grad.sum(0) if for_bias else None,
+            rows.T @ x.flatten(0, -2) if for_weight else None,
+            rows.sum(0) if for_bias else None,
         )
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`. CUDA has a caching allocator of its own."""
     plain = torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
-    if plain or not x.is_cpu or x.dim() != 2 or len(x) < _FEW_ROWS:
+    if plain or not x.is_cpu or x.shape[:-1].numel() < _FEW_ROWS:
         return F.linear(x, weight, bias)
     return _Linear.apply(x, weight, bias)

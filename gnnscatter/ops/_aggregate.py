@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_choice, check_rows, check_tensor
-from .._operator import Finish
+from .._operator import PLAIN, Finish
 from ..control import INPUT_ERRORS, header, operation
 from ..graph import DistGraph
 from ..kernels import ACCUMULATOR
@@ -63,7 +63,7 @@ def dist_aggregate(
         key = None if weight is None else total
         matrix = graph._matrix(key, lambda: (None if weight is None else weight.to(total),))
         y = matrix.apply(
-            _OP, wide, False, Finish(divisor=in_degree(graph, total) if fused_mean else None)
+            _OP, wide, False, Finish(divisor=in_degree(graph, total)) if fused_mean else PLAIN
         )
     else:
         y = aggregate_halo(_OP, wide.to(total), graph, weight, reduce)

@@ -67,6 +67,8 @@ def dist_gather(
             result = rewrap(x, y, entries, dim)
             return Handle(lambda: result, "dist_gather") if async_op else result
         plan = Plan(index, sizes, out_of_range)
+    if x is rows and not dim and not async_op:
+        return plan._gather.apply("dist_gather", rows, False)
     arrived = plan._gather.start("dist_gather", rows_first(rows, dim, plan._samples), False)
 
     def finish() -> Any:
@@ -111,6 +113,8 @@ def dist_scatter(
         tensor([2])  # on rank 0; tensor([4]) on rank 1
     """
     rows, dim, plan = planned_entries(src, index, dim_size, dim, out_of_range, reduce)
+    if src is rows and not dim and not async_op and reduce == "sum" and rows.is_floating_point():
+        return plan._gather.apply("dist_scatter", rows, True)
     arrived = start_scatter(
         "dist_scatter", summable(rows_first(rows, dim, plan._samples)), plan, reduce
     )

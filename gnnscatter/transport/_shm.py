@@ -56,6 +56,11 @@ class ShmTransport(HeapTransport):
         self._signals.meet(ROWS, self._exchanges, 0, 0, False, self.group.op)
         return self._inbox
 
+    def signal_and_wait(self) -> None:
+        """The rest of an exchange, for a caller that has filled the peers' inboxes itself."""
+        self._exchanges += 1
+        self._signals.meet(ROWS, self._exchanges, 0, 0, True, self.group.op)
+
     def close(self) -> None:
         self.group.board = None
         self._layouts.clear()

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ._launch import Kernel, compiled, run, type_name
+from ._launch import Call, Kernel, compiled, run, type_name
 from ._llvm import LINE, copy_chunk, fence, pointer, prefetch
 
 _STREAM_BYTES = 1 << 23
@@ -19,8 +19,8 @@ def _variant(index_dtype: torch.dtype, chunk: int, stream: bool) -> Kernel:
     index = type_name(index_dtype)
 
     def gather(
-        begin: int, end: int, size: int, out: int, slots: int,
-        rows: int, count: int, more: int, zeros: int,
+        begin: int, end: int, out: int, rows: int, size: int,
+        slots: int, count: int, more: int, zeros: int,
     ) -> None:  # fmt: skip
         slot_of = pointer(slots, index)
         ahead = max(_LINES_AHEAD * LINE // max(size, 2 * LINE), 1)
@@ -47,14 +47,16 @@ def _variant(index_dtype: torch.dtype, chunk: int, stream: bool) -> Kernel:
 
 
 def gather(out: Tensor, slots: Tensor, rows: Tensor, more: Tensor | None = None) -> None:
-    total = out.nbytes
-    if not total:
-        return
-    count, address = out.shape[0], out.data_ptr()
+    if out.nbytes:
+        run(*prepare_gather(out, slots, rows, more))
+
+
+def prepare_gather(out: Tensor, slots: Tensor, rows: Tensor, more: Tensor | None = None) -> Call:
+    total, count, address = out.nbytes, out.shape[0], out.data_ptr()
     size = total // count
     stream = total >= _STREAM_BYTES and (address | size) % 16 == 0
     aligned = address | size | LINE
     chunk = aligned & -aligned if stream else min(LINE, 1 << (size.bit_length() - 1))
     extra = 0 if more is None else more.data_ptr()
-    args = (size, address, slots.data_ptr(), rows.data_ptr(), rows.shape[0], extra, _ZERO_ADDRESS)
-    run(_variant(slots.dtype, chunk, stream), 0, count, total // 4, None, args)
+    args = (address, rows.data_ptr(), size, slots.data_ptr(), rows.shape[0], extra, _ZERO_ADDRESS)
+    return Call(_variant(slots.dtype, chunk, stream), 0, count, total // 4, None, args)

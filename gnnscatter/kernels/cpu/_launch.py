@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -22,6 +22,17 @@ Kernel = Callable[..., None]
 _WORK_PER_THREAD = 1 << 18
 # Numba notices a change in a kernel's own file only, and kernels inline the intrinsics.
 _INTRINSICS = zlib.crc32(Path(__file__).with_name("_llvm.py").read_bytes())
+
+
+class Call(NamedTuple):
+    """The arguments of `run`. `args` begins with the addresses of the output and the first rows."""
+
+    kernel: Kernel
+    begin: int
+    end: int
+    work: int
+    csr: Csr | None
+    args: tuple[int, ...]
 
 
 def compiled(function: Callable[..., Any], *variant: object) -> Any:

@@ -15,7 +15,7 @@ from numba.extending import register_jitable
 from torch import Tensor
 
 from .._interface import ACCUMULATOR, Combine, Term
-from ._launch import Kernel, compiled, inlined, run, type_name
+from ._launch import Call, Kernel, compiled, inlined, run, type_name
 from ._llvm import (
     LINE,
     SIZE,
@@ -120,10 +120,10 @@ def _variant(
     block = inlined(fill_block, *variant)
 
     def reduce(
-        begin: int, end: int, first: int, width: int, heads: int,
-        out: int, start: int, divisor: int, bias: int,
-        a_ptr: int, a_col: int, a_weight: int, a_stride: int, a_rows: int,
-        b_ptr: int, b_col: int, b_weight: int, b_stride: int, b_rows: int,
+        begin: int, end: int, out: int,
+        a_rows: int, a_ptr: int, a_col: int, a_weight: int, a_stride: int,
+        b_rows: int, b_ptr: int, b_col: int, b_weight: int, b_stride: int,
+        first: int, width: int, heads: int, start: int, divisor: int, bias: int,
     ) -> None:  # fmt: skip
         keep_loops_rolled()
         if fixed:
@@ -167,9 +167,9 @@ def _is_empty(ptr: int, row: int) -> bool:
 def _arguments(term: Term, one: Tensor) -> tuple[int, ...]:
     csr, weight, rows = term
     if weight is None:
-        return (*csr.addresses, one.data_ptr(), 0, rows.data_ptr())
+        return (rows.data_ptr(), *csr.addresses, one.data_ptr(), 0)
     heads = weight.shape[1] if weight.dim() == 2 else 1
-    return (*csr.addresses, weight.data_ptr(), heads, rows.data_ptr())
+    return (rows.data_ptr(), *csr.addresses, weight.data_ptr(), heads)
 
 
 def reduce(
@@ -182,14 +182,23 @@ def reduce(
     divisor: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> None:
-    elements = out.numel()
-    if not elements:
-        return
+    if out.numel():
+        run(*prepare_reduce(out, terms, combine, first, (start, divisor, bias)))
+
+
+def prepare_reduce(
+    out: Tensor,
+    terms: Sequence[Term],
+    combine: Combine = "sum",
+    first: int = 0,
+    start_divisor_bias: Sequence[Tensor | None] = (None, None, None),
+) -> Call:
+    elements, start = out.numel(), start_divisor_bias[0]
     count, one = out.shape[0], _ONES[ACCUMULATOR[out.dtype]]
     width, lead, last, address = elements // count, terms[0], terms[-1], out.data_ptr()
     a = _arguments(lead, one)
     b = _ABSENT if last is lead else _arguments(last, one)
-    heads = a[3] or 1
+    heads = a[4] or 1
     work = elements + (lead.csr.entries + last.csr.entries) * width * count // lead.csr.rows // 2
     blocking, stream, single = _SCALAR, False, False
     if work >= _TINY:
@@ -200,7 +209,7 @@ def reduce(
             and (address | width // heads * out.itemsize) % LINE == 0
         )
     dtypes = (out.dtype, lead.rows.dtype, lead.csr.col.dtype, last.csr.col.dtype)
-    extras = [0 if extra is None else extra.data_ptr() for extra in (start, divisor, bias)]
-    args = (first, width, heads, address, *extras, *a, *b)
+    extras = [0 if extra is None else extra.data_ptr() for extra in start_divisor_bias]
+    args = (address, *a, *b, first, width, heads, *extras)
     kernel = _variant(dtypes, combine, blocking, stream, single)
-    run(kernel, first, first + count, work, lead.csr, args)
+    return Call(kernel, first, first + count, work, lead.csr, args)
