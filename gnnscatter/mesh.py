@@ -137,7 +137,9 @@ def init(
             cleanup.callback(courier.close)
         except Unavailable as error:
             refusal = str(error)
-        if refusal := next(filter(None, world.share(refusal)), None):
+        # A rank that is through this round may fail while others are still in it. They get their
+        # mesh all the same, so that the error comes from a call that it has to do with.
+        if refusal := next(filter(None, world.swap([refusal] * size, patient=True)), None):
             links.leave(linger=True)
             raise RuntimeError(refusal)
         links.timeout = timeout  # only now: a transport may have had to compile

@@ -1,3 +1,4 @@
+import functools
 import multiprocessing
 import os
 import signal
@@ -187,3 +188,33 @@ def test_a_rank_that_never_starts_is_named():
     for rank, missing in (1, "rank 0"), (0, "rank 1, rank 2"):  # rank 1's greeting is stale by then
         with pytest.raises(gs.RankFailure, match=rf"^{missing} did not arrive at gs\.init"):
             gs.control._connect.unused_store(store, rank, 3, 0.05)
+
+
+def _late_to_rank_1(folder, rank):
+    """Rank 2's last word of `gs.init` reaches rank 0 at once, and rank 1 after rank 0's end."""
+    post = gs.control.Links.post
+
+    def late(links, peer, channel, value):
+        if (rank, peer, channel) == (2, 1, "world"):
+            wait_for((folder / "ending").exists)
+            time.sleep(0.3)
+        post(links, peer, channel, value)
+
+    gs.control.Links.post = late
+
+
+def _ends_after_init(mesh, folder, how):
+    if mesh.rank == 0:
+        (folder / "ending").touch()
+        if how == "was interrupted":
+            return mesh._graph.links.abandon("barrier", KeyboardInterrupt())
+        os._exit(1)
+    with pytest.raises(gs.RankFailure, match=f"^rank 0 {how}"):
+        gs.comm.barrier()
+
+
+@pytest.mark.parametrize("how", ["died", "was interrupted"])
+def test_init_returns_on_all_ranks_once_it_has_on_one(tmp_path, how):
+    prepare = functools.partial(_late_to_rank_1, tmp_path)
+    with Job(_ends_after_init, 3, tmp_path, how, prepare=prepare, backend="torch") as job:
+        job.results([1, 2])

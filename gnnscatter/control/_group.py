@@ -99,12 +99,12 @@ class Group:
         except INPUT_ERRORS as error:
             self.refuse(error)
 
-    def swap(self, values: Sequence[Any]) -> list[Any]:
-        """Collective, after `agree`. An all-to-all of small JSON values."""
+    def swap(self, values: Sequence[Any], patient: bool = False) -> list[Any]:
+        """Collective, after `agree`. An all-to-all of small JSON values. See `Links.wait`."""
         for peer, value in zip(self.ranks, values, strict=True):
             if peer != self.links.rank:
                 self.links.send(peer, self.name, value, self.op)
-        received = self.links.receive(self.peers, self.name, self.op)
+        received = self.links.receive(self.peers, self.name, self.op, patient)
         received.insert(self.rank, values[self.rank])
         return received
 

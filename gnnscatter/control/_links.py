@@ -44,6 +44,7 @@ class Links:
         self._expected: dict[tuple[int, str], deque[Callable[[Any], None]]] = defaultdict(deque)
         self._left: set[int] = set()
         self._died: set[int] = set()
+        self._failed: set[int] = set()
         self._waiting: dict[int, tuple[str, list[int]]] = {}
         self._next_look = 0.0
         for peer, connection in sockets.items():
@@ -62,10 +63,12 @@ class Links:
         """Send without waiting. What the socket has no room for leaves in later waits."""
         self._write(peer, json.dumps([channel, value]).encode() + b"\n")
 
-    def receive(self, peers: Sequence[int], channel: str, op: str) -> list[Any]:
+    def receive(
+        self, peers: Sequence[int], channel: str, op: str, patient: bool = False
+    ) -> list[Any]:
         """The next message on `channel` from each peer."""
         boxes = {peer: self._mail[peer, channel] for peer in peers}
-        self.wait(op, lambda: [peer for peer, box in boxes.items() if not box])
+        self.wait(op, lambda: [peer for peer, box in boxes.items() if not box], patient=patient)
         return [box.popleft() for box in boxes.values()]
 
     def expect(self, peer: int, channel: str, handler: Callable[[Any], None]) -> None:
@@ -88,24 +91,27 @@ class Links:
         missing: Callable[[], Collection[int]],
         nap: Callable[[], object] | None = None,
         exact: bool = True,
+        patient: bool = False,
     ) -> None:
         """Block until no rank is `missing()`, or raise on every rank of the job.
 
         `nap` blocks for at most NAP_SECONDS on whatever is awaited, if that isn't a message.
-        Unless `exact`, `missing()` may also list ranks that have done their part.
+        Unless `exact`, `missing()` may also list ranks that have done their part. If `patient`,
+        the failure of a rank that is not missing is left for the next call to raise.
         """
         began, announced = time.monotonic(), False
         try:
             late = missing()
             while late:
-                if self.failure is not None:
+                if self.failure is not None and not patient:
                     self.fail(self.failure)
                 if nap is not None:
                     nap()
                 self._poll(0 if nap else NAP_SECONDS)
                 if not (late := missing()):
                     break
-                self._raise_known(op, late if exact else ())
+                if not patient or (self._failed | self._died | self._left).intersection(late):
+                    self._raise_known(op, late if exact else ())
                 waited = time.monotonic() - began
                 if waited > self.timeout:
                     self.fail(RankFailure(self._blame(op, late)))
@@ -224,6 +230,7 @@ class Links:
         if channel == "left":
             self._left.add(peer)
         elif channel == "failure":
+            self._failed.add(peer)
             self._record(_FAILURES[value[0]](value[1]))
         elif handlers := self._expected.get((peer, channel)):
             handlers.popleft()(value)
