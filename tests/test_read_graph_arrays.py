@@ -50,10 +50,11 @@ def test_the_node_count(tmp_path):
     assert read(tmp_path, edge_index=np.empty((2, 0))).num_nodes == 0
 
 
-@pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo", "bsr"])
 def test_a_scipy_matrix(tmp_path, layout):
     matrix = scipy.sparse.coo_array(([5.0, 6.0], ([0, 1], [1, 2])), (4, 4))
-    scipy.sparse.save_npz(tmp_path / "a.npz", matrix.asformat(layout))
+    matrix = matrix.tobsr((2, 2)) if layout == "bsr" else matrix.asformat(layout)
+    scipy.sparse.save_npz(tmp_path / "a.npz", matrix)
     data = gs.read_graph(tmp_path / "a.npz")
     assert data.edge_index.tolist() == [[0, 1], [1, 2]]
     assert (data.num_nodes, data.edge_weight.tolist()) == (4, [5, 6])
@@ -171,6 +172,12 @@ def test_an_ogb_folder(tmp_path, binary):
         exact(data.y, torch.tensor([1, -1, -1, 2]))
         splits = data.train_idx, data.val_idx, data.test_idx
         assert [split.tolist() for split in splits] == [[3, 0], [1], []]
+
+
+def test_the_split_is_found_beside_a_linked_raw_folder(tmp_path):
+    folder = write_ogb(tmp_path / "dataset", OGB)
+    (folder / "raw").symlink_to((folder / "raw").rename(tmp_path / "on another disk"))
+    assert gs.read_graph(folder).train_idx.tolist() == [3, 0]
 
 
 @pytest.mark.parametrize(

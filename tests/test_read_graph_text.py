@@ -53,6 +53,9 @@ UNWEIGHTED = {
     "swapped": "Target,Source\n7,0\n3,7\n0,1200\n",
     "swapped in a comment": "# dst src\n7 0\n3 7\n0 1200\n",
     "pandas index": ",a,b\n0,0,7\n1,7,3\n2,1200,0\n",
+    "pandas default names": ",0,1\n0,0,7\n1,7,3\n2,1200,0\n",
+    "time in a comment": "# u v timestamp\n0 7 91\n7 3 92\n1200 0 93\n",
+    "no amounts": "src,dst,etype,created_at\n0,7,1,91\n7,3,1,92\n1200,0,2,93\n",
     "time": "src,dst,timestamp\n0,7,1700000000\n7,3,1700000001\n1200,0,1700000002\n",
     "notes": 'kind,from,to,note\ncites,0,7,"a, b"\ncites,7,3,\ncites,1200,0,no #1\n',
     "savetxt": "0.0e+00 7.0e+00\n7.0e+00 3.0e+00\n1.2e+03 0.0e+00\n",
@@ -65,6 +68,9 @@ WEIGHTED = {
     "decimal commas": "sep=;\nVon;Nach;Gewicht\n0;7;0,5\n7;3;\u22121250,25\n1200;0;2,000\n",
     "decimal commas and spaces": "0 7 0,5\n7 3 -1250,25\n1200 0 2\n",
     "KONECT with times": "% asym weighted\n0 7 .5 99\n7 3 -1250.25 99\n1200 0 2 99\n",
+    "pandas default names and weights": ",0,1,2\n0,0,7,.5\n1,7,3,-1250.25\n2,1200,0,2\n",
+    "letters": "a,b,c\n0,7,.5\n7,3,-1250.25\n1200,0,2\n",
+    "a title": "Links of the survey\n0,7,.5\n7,3,-1250.25\n1200,0,2\n",
     "Gephi": "Id,Weight,Source,Target,Start\n0,.5,0,7,1\n1,-1250.25,7,3,1\n2,2,1200,0,1\n",
 }
 
@@ -105,6 +111,13 @@ BROKEN = [
     ("g.txt", "0 1 5 99\n", 1, "ambiguous.*--columns"),
     ("g.csv", "src,dst,cost,length\n0,1,2,3\n", 1, "ambiguous"),
     ("g.csv", "id,a,b\n0,1,2\n", 1, "ambiguous"),
+    ("g.csv", "LinkID,citing,cited\n0,1,2\n", 1, "ambiguous"),
+    ("g.csv", "t,i,j\n0,1,2\n", 1, "ambiguous"),
+    ("g.csv", "road,NodeA,NodeB\n0,1,2\n", 1, "ambiguous"),
+    ("g.csv", "distance,citing,cited\n0,1,2\n", 1, "ambiguous"),
+    ("g.txt", '"V1" "V2"\n"1" 5 7\n', 1, "2 columns, but the rows have 3.*row numbers"),
+    ("g.txt", "   u  v\n0  5  7\n", 1, "2 columns, but the rows have 3.*row numbers"),
+    ("g.csv", "a,b,heat\n0,1,NA\n1,2,3\n", 2, "weight.*'NA'"),
     ("g.csv", "target,a\n0,1\n", 1, "ambiguous"),
     ("g.csv", "src,dst,weight\n0,1,0,5\n", 2, "header names 3 columns"),
     ("g.csv", "src,dst,cost\n0,1,\n1,2,3\n", 2, "weight.*missing"),
@@ -169,6 +182,7 @@ def test_columns_settle_an_ambiguous_file(read):
     assert contents(read(table, columns=("a", "b", "cost"))) == (EDGES, 1201, WEIGHTS)
     assert contents(read(table, columns=[2, 1])) == (EDGES, 1201, None)
     assert contents(read("x\t\t0\t1\ny\t5\t1\t2\n", columns=(2, 3)))[0] == [[0, 1], [1, 2]]
+    assert contents(read("u v\n1 5 7\n", columns=(1, 2))) == ([[5], [7]], 8, None)
     for columns in [("a", "c"), (0, 4), (0, 0), (0,), (0, -1), "ab"]:
         with pytest.raises(ValueError, match="columns must"):
             read(table, columns=columns)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 from ._text import BLANKS, Text, clipped, is_blank, uncommented
@@ -23,9 +23,10 @@ _TARGET = re.compile(_END.format("target|tgt|destination|dest|dst|to|receiver"))
 _WEIGHT = re.compile("w|(edge)?weight.*")
 _AMOUNT = re.compile("value|cost|dist(ance)?|length|capacity|rating|score|sign|count|strength")
 _OTHER = re.compile(
-    "|unnamed.*|(edge|row)?(id|key|index|idx|no|nr|type|label|class)|relation|ts|year|.*date"
-    "|(date|unix)?time(stamp|set)?|unixts"
+    "|unnamed.*|(e|edge|link|row|rel|relation)?(id|key|index|idx|no|nr|type|label|class)"
+    "|rel(ation)?|ts|year|.*date|(date|unix)?time(stamp|set)?|unixts|(created|updated)(at)?"
 )
+_UNKNOWN = re.compile("#?n/?a|nan|null|[+-]?inf", re.IGNORECASE)
 _FIX = (
     "name the source, target and weight by header or by position from 0, as in "
     "columns=(0, 1, 2) or --columns 0,1,2"
@@ -61,10 +62,10 @@ def read_head(text: Text, columns: Columns | None) -> Head:
         ids = list(filter(None, fields))[:2]
         if columns and isinstance(columns[0], int) and columns[0] < len(fields):
             ids = [fields[columns[0]]]
-        if named or all(map(_NUMBER.fullmatch, ids)):
+        if named or (all(map(_NUMBER.fullmatch, ids)) and not _is_numbering(row)):
             text.unread(line)
             return Head(comments, titles, row)
-        titles[text.number], named = row, _names_ends(_names(row), columns)
+        titles[text.number], named = row, _is_header(row, columns)
         if len(titles) > _MAX_TITLES:
             break
     if titles and not named:
@@ -114,15 +115,24 @@ def _header(text: Text, head: Head, fields: list[str], columns: Columns | None) 
     """The columns' names, if any. Lines that could be broken edges are not passed over."""
     if not head.titles:  # SNAP and numpy.savetxt put the header into a comment
         names = _names(head.comments[max(head.comments)].lstrip("#%/ ")) if head.comments else []
-        return names if len(names) == len(fields) and _names_ends(names, columns) else []
+        known = _names_ends(names, columns) or _is_pair(names[:2])
+        return names if known and len(names) == len(fields) else []
     last = max(head.titles)
-    if _names_ends(names := _names(head.titles[last]), columns):
+    names = _names(head.titles[last])
+    if _is_header(head.titles[last], columns):
         return names
     for line, title in reversed(head.titles.items()):
         words = list(filter(None, _split(title, _separator(head.row))))
         numeric = any(map(_NUMBER.fullmatch, words))
         if numeric if line == last else len(words) == len(fields) > 1:
             raise _no_edge(text, head.titles, line)
+    words = _split(head.titles[last], _separator(head.row))
+    if columns is None and len(words) == len(fields) - 1 > 1:  # as R's write.table has it
+        raise text.error(
+            f"this names {len(words)} columns, but the rows have {len(fields)}, of which the first "
+            f"may be row numbers; begin the line with # if it is a title, or {_FIX}",
+            last,
+        )
     return names if len(names) == len(fields) else []
 
 
@@ -138,14 +148,39 @@ def _by_name(names: list[str], fields: list[str]) -> list[int] | None:
         ends = [0, 1] if len(names) == 2 else plain[:2]
         if len(ends) < 2 or sources not in ([], ends[:1]) or targets not in ([], ends[1:]):
             return None
-        if len(plain) > 2 and set(ends) & set(others):
+        if len(plain) > 2 and _ends_lie_later([names[place] for place in plain]):
             return None
     weights = [place for place in weights if place not in ends] or [
         place
         for place, (name, field) in enumerate(zip_longest(names, fields, fillvalue=""))
-        if place not in ends + others and (_AMOUNT.fullmatch(name) or _NUMBER.fullmatch(field))
+        if place not in ends + others
+        and (_AMOUNT.fullmatch(name) or _NUMBER.fullmatch(field) or _UNKNOWN.fullmatch(field))
     ]
     return ends + weights if len(weights) <= 1 else None
+
+
+def _ends_lie_later(names: list[str]) -> bool:
+    """Whether these names give a reason to doubt that the first two are the source and target."""
+    if any(_OTHER.fullmatch(name) or _AMOUNT.fullmatch(name) for name in names[:2]):
+        return True
+    return not _is_pair(names[:2]) and any(map(_is_pair, pairwise(names)))
+
+
+def _is_pair(names: Sequence[str]) -> bool:
+    """Such as u and v, or node1 and node2."""
+    if len(names) != 2 or not all(name[:1].isalpha() for name in names):
+        return False
+    first, second = names
+    return first[:-1] == second[:-1] and ord(first[-1]) + 1 == ord(second[-1])
+
+
+def _is_header(line: str, columns: Columns | None) -> bool:
+    return _is_numbering(line) or _names_ends(_names(line), columns)
+
+
+def _is_numbering(line: str) -> bool:
+    """pandas heads an index and columns without names like this: ",0,1"."""
+    return bool(re.fullmatch(r"([,;])0\1[1](\1[0-9]+)*", line))
 
 
 def _position(text: Text, column: int | str, names: list[str], width: int) -> int:

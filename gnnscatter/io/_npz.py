@@ -83,6 +83,9 @@ def _read_sparse(path: Path, arrays: Mapping[str, NDArray]) -> GraphData:
         matrix = sparse.load_npz(path)
         if hasattr(matrix, "check_format"):  # converting trusts the indices
             matrix.check_format(full_check=True)
+        if matrix.format == "bsr":  # its blocks are padded with zeros
+            matrix = matrix.tocsr()
+            matrix.eliminate_zeros()
         entries, (rows, columns) = matrix.tocoo(), matrix.shape
     except (ValueError, KeyError, NotImplementedError) as error:
         raise ValueError(f"{path}: this is no valid SciPy sparse matrix ({error})") from None

@@ -26,7 +26,8 @@ def read_ogb(folder: Path) -> GraphData:
     arrays = _read_binary(raw) if (raw / "data.npz").exists() else _read_text(raw)
     if "y" in arrays:
         arrays["y"] = _labels(arrays["y"])
-    schemes = sorted(d for d in raw.resolve().parent.glob("split/*") if _find(d, "train"))
+    dataset = raw.resolve().parent if raw == folder else folder
+    schemes = sorted(d for d in dataset.glob("split/*") if _find(d, "train"))
     if len(schemes) > 1:
         raise ValueError(
             f"{schemes[0].parent}: it is ambiguous which of the splits "
