@@ -1,6 +1,8 @@
 import json
 import random
 import shutil
+import warnings
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -184,6 +186,8 @@ def _refusals(mesh, path):
         (r"model\.weight .*\[2, 2\], but has \[2, 3\]", {"model": nn.Linear(2 + rank, 2)}),
         (r"has \['bias'\]", {"model": nn.Linear(2, 2, bias=False)}),
         ("shape that was saved, int", {"model": other, "epoch": torch.ones(1)}),
+        ("epoch was saved as int, not as a generator", {"epoch": torch.Generator()}),
+        ("torch.float32 that was saved, but is torch.int64", {"model": {"bias": torch.arange(2)}}),
         ("parameter groups", {"model": torch.optim.SGD(other.parameters())}),
     ]:
         with pytest.raises(ValueError, match=words):
@@ -222,6 +226,61 @@ def test_state_that_has_grown(pool, tmp_path):
     pool.run(_grown, 2, tmp_path)
 
 
+class Sampler:
+    def __init__(self, seed):
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def state_dict(self):
+        return {"generator": self.generator}
+
+    def load_state_dict(self, state):
+        self.generator = state["generator"]
+
+
+def _nested(mesh, path):
+    best = {"score": torch.ones(()), "epoch": 4}
+    gs.save(path, {"best": best, "log": defaultdict(list, a=[1]), "sampler": Sampler(mesh.rank)})
+    blank = {"best": {"score": torch.zeros(())}, "log": defaultdict(list), "sampler": Sampler(9)}
+    state = gs.load(path, blank)
+    assert state["best"] == best
+    assert (state["log"]["a"], state["log"]["new"]) == ([1], [])
+    assert state["sampler"].generator.initial_seed() == mesh.rank
+
+
+def test_nested_state_comes_back_whole(pool, tmp_path):
+    pool.run(_nested, 2, tmp_path)
+
+
+def _weights(_mesh, path):
+    from torch_geometric.nn import GATConv
+
+    ours, theirs = gs.nn.GATConv(2, 3, dropout=0.5), GATConv(2, 3)
+    gs.save(path, {"model": ours})
+    assert_close(gs.load(path, {"model": None})["model"], ours.state_dict())
+    gs.save(path, gs.load(path, {"model": theirs}))
+    back = gs.load(path, {"model": gs.nn.GATConv(2, 3)})["model"]
+    assert_close(back.state_dict(), ours.state_dict())
+
+
+def test_a_saved_model_has_the_keys_of_its_state_dict(pool, tmp_path):
+    pool.run(_weights, 2, tmp_path)
+
+
+def _own_buffer(mesh, path):
+    model = nn.Module()
+    model.register_buffer("memory", torch.rand(3) + 1e-7 * mesh.rank)
+    model.register_buffer("unbounded", torch.tensor([torch.inf, torch.nan]))
+    with warnings.catch_warnings(action="error"):
+        gs.save(path, {"model": model})
+    model.memory += mesh.rank
+    with pytest.warns(UserWarning, match=r"model\.memory differs on ranks 0 and 1.*Sharded"):
+        gs.save(path, {"model": model})
+
+
+def test_a_models_unmarked_rows_get_a_warning(pool, tmp_path):
+    pool.run(_own_buffer, 2, tmp_path)
+
+
 def _replicas_differ(mesh, path):
     with pytest.raises(ValueError, match="x has different values on ranks 0 and 2"):
         gs.save(path, {"x": gs.DistTensor(torch.full((2,), mesh.data_rank))})
@@ -242,12 +301,14 @@ def _unreadable(mesh, path, kind, words):
             gs.save(path, state)
 
 
-@pytest.mark.parametrize("damage", ["cut", "deleted", "manifest", "version"])
+@pytest.mark.parametrize("damage", ["cut", "altered", "deleted", "manifest", "version"])
 def test_damaged_and_newer_checkpoints_are_refused(pool, tmp_path, damage):
     path = shutil.copytree(SAMPLE, tmp_path / "copy")
     (file,), manifest = path.glob("*/__1_0.distcp"), path / "checkpoint.json"
     if damage == "cut":
         file.write_bytes(file.read_bytes()[:-100])
+    elif damage == "altered":
+        file.write_bytes(file.read_bytes().replace(np.float32([8, 9]).tobytes(), bytes(8)))
     elif damage == "deleted":
         file.unlink()
     else:

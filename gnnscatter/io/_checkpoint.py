@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -45,22 +46,25 @@ def save(path: str | os.PathLike, state: dict[str, Any]) -> None:
     with world.checking():
         root, snapshot = Path(path), Snapshot(state)
         marks = {key: _marks(entry) for key, entry in snapshot.entries.items()}
+        sums = {key: _sums(e.local) for key, e in snapshot.entries.items() if _is_unchecked(e)}
         random = streams.capture(snapshot.generators, mesh.device)
     world.agree(header("save"))
-    gathered, name = _to_first(world, (marks, random)), None
+    gathered, name, doubt = _to_first(world, (marks, sums, random)), None, None
     with world.checking():
         if world.rank == 0:
-            _check_alike([marks for marks, _ in gathered], mesh.graph_size)
+            _check_alike([marks for marks, _, _ in gathered], mesh.graph_size)
+            doubt = _far_apart([sums for _, sums, _ in gathered[: mesh.graph_size]])
             outline = dcp.pack(
                 {
                     "state": snapshot.outline,
-                    "random": [random for _, random in gathered],
+                    "random": [random for _, _, random in gathered],
                     "graph_size": mesh.graph_size,
                 }
             )
             name = folders.prepare(root)
     world.agree(header("save"))
-    folder = root / world.share(name)[0]
+    name, doubt = world.share((name, doubt))[0]
+    folder = root / name
     try:
         entries = snapshot.entries if mesh.data_rank == 0 else {}
         ordered = {
@@ -87,6 +91,8 @@ def save(path: str | os.PathLike, state: dict[str, Any]) -> None:
         raise
     if world.rank == 0:
         folders.remove_unused(root)
+    if doubt:
+        warnings.warn(doubt, stacklevel=3)
 
 
 @operation("load")
@@ -94,7 +100,7 @@ def load(path: str | os.PathLike, state: dict[str, Any]) -> dict[str, Any]:
     """Restore `state` in place, and the random state; return `state`. Collective over all ranks.
 
     The rank count and the partition may differ from those of `gs.save`. Modules, optimizers and
-    tensors are filled; plain values are replaced. `state` may leave names out.
+    tensors are filled; plain values are replaced. `state` may leave names out at its top level.
 
     Raises FileNotFoundError if `path` holds no checkpoint. That, a damaged file or a shape that
     doesn't fit is raised on all ranks, before anything is changed. Like any checkpoint of torch's,
@@ -172,6 +178,28 @@ def _check_alike(ranks: list[dict[str, tuple]], graph_size: int) -> None:
                 "over the graph group as a gs.DistTensor or gs.nn.ShardedParameter, and join what "
                 "differs between replicas with gs.comm.all_gather"
             )
+
+
+def _is_unchecked(entry: Entry) -> bool:
+    return entry.ids is None and not entry.compared
+
+
+def _sums(tensor: Tensor) -> tuple[float, float]:
+    values = tensor.detach().real.double()
+    return values.sum().item(), values.abs().sum().item()
+
+
+def _far_apart(ranks: list[dict[str, tuple[float, float]]]) -> str | None:
+    """Copies that differ by more than rounding. Only a warning, as refusing would lose the run."""
+    for rank, sums in enumerate(ranks):
+        for key, (total, size) in ranks[0].items():
+            if abs(sums[key][0] - total) > 1e-4 * size:
+                return (
+                    f"{key} differs on ranks 0 and {rank}, but only rank 0's is saved, and gs.load "
+                    "gives it to all; make rows that are spread over the graph group a "
+                    "gs.nn.ShardedParameter, with requires_grad=False in place of a buffer"
+                )
+    return None
 
 
 def _even(entry: Entry, group: Group) -> Partition:

@@ -6,6 +6,7 @@ caller does the exchanges between these steps.
 
 import io
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ from torch.distributed.checkpoint.planner import (
 )
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
+from torch.utils.serialization import config
 
 from ._checkpoint_state import OUTLINE
 
@@ -87,7 +89,9 @@ def write(folder: Path, pieces: dict[str, Piece], rank: int, size: int) -> _Writ
         return SavePlan([]), []
     writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
     plan = writer.prepare_global_plan([SavePlan(items)] * size)[rank]
-    return plan, writer.write_data(plan, _Source(pieces)).wait()
+    # `Reader` relies on the checksums, which a program may have switched off.
+    with config.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
+        return plan, writer.write_data(plan, _Source(pieces)).wait()
 
 
 def finish(folder: Path, written: list[_Written]) -> None:
@@ -102,6 +106,7 @@ class Reader:
         metadata = self._files.read_metadata()
         self._files.set_up_storage_reader(metadata, False)
         self._arrays: dict[str, Any] = metadata.state_dict_metadata
+        self._folder, self._places = folder, metadata.storage_data
 
     def outline(self) -> Any:
         packed = torch.empty(self._arrays[OUTLINE].size, dtype=torch.uint8, device="cpu")
@@ -115,7 +120,17 @@ class Reader:
             if piece.tensor.numel()
             for item in create_read_items_for_chunk_list(key, self._arrays[key], [piece.chunk])
         ]
+        for item in items:
+            self._verify(item.storage_index)
         self._files.read_data(LoadPlan(items), _Target(pieces)).wait()
+
+    def _verify(self, index: MetadataIndex) -> None:
+        """Each chunk is a zip archive, whose checksums torch writes and never compares."""
+        place = self._places[index]
+        with (self._folder / place.relative_path).open("rb") as file:
+            file.seek(place.offset)
+            if zipfile.ZipFile(io.BytesIO(file.read(place.length))).testzip():
+                raise ValueError(f"{index.fqn} in {place.relative_path} fails its checksum")
 
 
 class _Source(DefaultSavePlanner):

@@ -21,6 +21,7 @@ from ..mesh import _mesh
 from ..tensor import DistTensor
 
 OUTLINE = "_outline"
+_RESUMED = "_resumed_buffers"  # beside a module's state_dict, and read only into a module
 _DICTS, _LISTS = (dict, OrderedDict, defaultdict), (list, tuple)
 
 
@@ -43,7 +44,9 @@ class Snapshot:
     def _add(self, value: Any, key: str, compared: bool) -> Any:
         # DataParallel keeps a model's copies equal, but only up to each rank's own rounding.
         if isinstance(value, nn.Module):
-            return self._add(_module_state(value), key, False)
+            resumed = _resumed_buffers(_unwrapped(value))
+            extra = {_RESUMED: resumed} if resumed else {}
+            return self._add(_module_state(value) | extra, key, False)
         if isinstance(value, Optimizer):
             return self._add(_optimizer_state(value), key, False)
         if _is_stateful(value):
@@ -83,17 +86,18 @@ class Restoration:
         elif _is_stateful(value):
             filled = self._fill(stored, _sharded_only(value.state_dict()), key)
             self._steps.append(lambda: value.load_state_dict(filled))
-        elif isinstance(value, torch.Generator):
-            self.generators[key] = value
         elif isinstance(value, Tensor | DistTensor):
             target = value.local if isinstance(value, DistTensor) else value
             self._steps.append(functools.partial(_copy, target, self._fill(stored, value, key)))
-        elif not _has_objects(value):
-            return self._fill(stored, None, key)
+        elif isinstance(value, torch.Generator) or not _has_objects(value):
+            return self._fill(stored, value, key)
         elif type(value) is tuple:
             return tuple(self._restored_items(value, stored, key).values())
         else:
-            for pair in self._restored_items(value, stored, key).items():
+            # A dict may have gained names since the start of the saved run.
+            saved = dict.fromkeys(_items(_without_resumed(stored)))
+            items = value if type(value) is list else saved | value
+            for pair in self._restored_items(items, stored, key).items():
                 self._steps.append(functools.partial(value.__setitem__, *pair))
         return value
 
@@ -115,14 +119,16 @@ class Restoration:
 
     def _restore_module(self, module: nn.Module, stored: Any, key: str) -> None:
         module, ours = _unwrapped(module), _module_state(module)
-        if (theirs := _items(stored).keys()) != ours.keys():
+        if (theirs := _items(_without_resumed(stored)).keys()) != ours.keys():
             raise ValueError(
                 f"{key} must be the model that was saved, but the checkpoint lacks "
                 f"{sorted(ours.keys() - theirs)} and has {sorted(theirs - ours.keys(), key=str)}"
             )
         filled = self._fill(stored, ours, key)
+        resumed = _items(stored).get(_RESUMED, {})  # PyG's twin of the model has none
         for name, buffer in _resumed_buffers(module).items():
-            self._steps.append(functools.partial(_copy, buffer, filled.pop(name)))
+            if name in resumed:
+                self._restore(buffer, resumed[name], _path(_path(key, _RESUMED), name))
         state = module.state_dict()  # it carries the layers' versions
         state.update(filled)
         self._steps.append(lambda: module.load_state_dict(state))
@@ -145,16 +151,30 @@ class Restoration:
 
     def _fill(self, stored: Any, like: Any, key: str) -> Any:
         """`stored` with a new tensor for each array, holding the rows that `like` holds there."""
+        if isinstance(like, torch.Generator):
+            if stored is not None:
+                raise ValueError(
+                    f"{key} was saved as {type(stored).__name__}, not as a generator; pass None to "
+                    "take whatever was saved"
+                )
+            self.generators[key] = like
+            return like
         wanted = not nn.parameter.is_lazy(like) and isinstance(like, Tensor | DistTensor)
         if not wanted and not isinstance(stored, Tensor):
-            ours = _items(like)
-            return _mapped(stored, key, lambda name, s, path: self._fill(s, ours.get(name), path))
+            ours, stored = _items(like), _without_resumed(stored)
+            filled = _mapped(stored, key, lambda name, s, path: self._fill(s, ours.get(name), path))
+            return _same_kind(like, filled)
         entry = _entry(key, like if wanted else stored)
         if not _has_shape(stored, entry.shape):
             found = list(stored.shape) if isinstance(stored, Tensor) else type(stored).__name__
             raise ValueError(
                 f"{key} must have the shape that was saved, {found}, but has {list(entry.shape)} "
                 "over all ranks"
+            )
+        if not torch.can_cast(stored.dtype, entry.local.dtype):
+            raise ValueError(
+                f"{key} must be able to hold the {stored.dtype} that was saved, but is "
+                f"{entry.local.dtype}; create it with the saved dtype"
             )
         local = torch.empty(entry.local.shape, dtype=stored.dtype, device="cpu")
         self.entries[key] = entry._replace(local=local)
@@ -196,8 +216,13 @@ def _unwrapped(module: Any) -> nn.Module:
 
 
 def _module_state(module: nn.Module) -> dict[str, Any]:
-    module = _unwrapped(module)
-    return dict(module.state_dict(keep_vars=True)) | _resumed_buffers(module)
+    return dict(_unwrapped(module).state_dict(keep_vars=True))
+
+
+def _without_resumed(stored: Any) -> Any:
+    if type(stored) is not dict:
+        return stored
+    return {name: item for name, item in stored.items() if name != _RESUMED}
 
 
 def _resumed_buffers(module: nn.Module) -> dict[str, Tensor]:
@@ -233,7 +258,16 @@ def _sharded_only(value: Any) -> Any:
     """An object's other tensors may have any shape, such as that of a history so far."""
     if isinstance(value, Tensor) and not hasattr(value, "row_ids"):
         return None
-    return _mapped(value, "", lambda _, item, __: _sharded_only(item))
+    return _same_kind(value, _mapped(value, "", lambda _, item, __: _sharded_only(item)))
+
+
+def _same_kind(like: Any, value: Any) -> Any:
+    """Every kind of dict is stored as a plain one."""
+    if type(like) not in _DICTS or type(value) is not dict:
+        return value
+    return (
+        defaultdict(like.default_factory, value) if type(like) is defaultdict else type(like)(value)
+    )
 
 
 def _is_stateful(value: object) -> bool:
