@@ -29,6 +29,12 @@ class Dataset(NamedTuple):
 def load_dataset(mesh: gs.Mesh, args: argparse.Namespace) -> Dataset:
     """Collective."""
     if gs.io.is_sharded(args.file):
+        for flag in ("columns", "relabel", "undirected"):
+            if vars(args)[flag]:
+                raise ValueError(
+                    f"shards are loaded as they were written, and {args.file} holds shards; "
+                    f"pass --{flag} to `gnnscatter partition`, and leave it out here"
+                )
         shard = gs.io.load_shard(args.file)
         graph, fields = shard.graph, {name: getattr(shard, name) for name in _FIELDS}
         for name in _SPLITS:
@@ -44,9 +50,7 @@ def load_dataset(mesh: gs.Mesh, args: argparse.Namespace) -> Dataset:
     if graph.edge_weight is not None and gs.comm.all_reduce((graph.edge_weight < 0).sum()):
         raise ValueError(f"a GCN needs weights of 0 or more, but {args.file} has negative ones")
     if args.node_data:
-        with np.load(args.node_data) as arrays:
-            given = {name: torch.from_numpy(arrays[name]) for name in _FIELDS if name in arrays}
-        fields |= _own_rows(graph, given)
+        fields |= _own_rows(graph, _read_node_data(args.node_data, nodes))
     if missing := [name for name in ("x", "y") if fields[name] is None]:
         raise ValueError(
             f"training needs features x and labels y, but {args.file} has no "
@@ -59,6 +63,30 @@ def load_dataset(mesh: gs.Mesh, args: argparse.Namespace) -> Dataset:
     own = graph.node_ids
     splits = [own[:0] if fields[name] is None else fields[name].to(own) for name in _SPLITS]
     return _labelled(graph, fields["x"], fields["y"], [torch.isin(own, s) for s in splits])
+
+
+def _read_node_data(path: str, nodes: int) -> dict[str, Tensor]:
+    """A split may be a mask, as in a graph's own archive."""
+    with np.load(path) as arrays:
+        given = {name: torch.from_numpy(arrays[name]) for name in ("x", "y") if name in arrays}
+        for split in _SPLITS:
+            name = split if split in arrays else split.replace("idx", "mask")
+            if name in arrays:
+                given[split] = _node_list(path, name, arrays[name], nodes)
+    return given
+
+
+def _node_list(path: str, name: str, array: np.ndarray, nodes: int) -> Tensor:
+    if array.dtype == bool or name.endswith("mask"):
+        if array.shape == (nodes,):
+            return torch.from_numpy(np.flatnonzero(array))
+    elif array.ndim == 1 and ((array >= 0) & (array < nodes) & (array % 1 == 0)).all():
+        return torch.from_numpy(array.astype(np.int64))
+    raise ValueError(
+        f"{path}: {name} must list nodes from 0 to {nodes - 1} or be a mask of the shape "
+        f"[{nodes}], but is {np.array2string(array, threshold=8)} of the shape "
+        f"{list(array.shape)}; save one split, and number the nodes as the graph does"
+    )
 
 
 def _own_rows(graph: gs.DistGraph, fields: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import time
 
 import pytest
 import torch
-from fresh import Host, Job
+from fresh import Host, Job, wait_for
 
 import gnnscatter as gs
 
@@ -57,8 +57,8 @@ def _every_moment(mesh, folder):
     seen, values = set(), []
     for each in (folder / f"{rank}-{n}" for rank in (1, 0) for n in range(counts[rank])):
         files = frozenset((f.relative_to(each), f.stat().st_size) for f in each.rglob("*"))
-        if files not in seen:
-            seen.add(files)
+        if (moment := (files, (each / "checkpoint.json").read_text())) not in seen:
+            seen.add(moment)
             values.append(stored_value(each))
     return values
 
@@ -70,13 +70,16 @@ def test_the_folder_holds_a_whole_checkpoint_at_every_moment(pool, tmp_path):
 
 def _killed(mesh, path, victim):
     gs.save(path, make_state(1))
-    if mesh.rank == victim:
 
-        def die(_descriptor):
+    def fsync(_descriptor):
+        (path.parent / f"writing-{mesh.rank}").touch()
+        if mesh.rank == victim:
+            # Until then, the other rank could notice the death in the exchange of the rows.
+            wait_for((path.parent / f"writing-{1 - victim}").exists)
             (path.parent / "struck").write_text(str(time.monotonic()))
             os.kill(os.getpid(), signal.SIGKILL)
 
-        os.fsync = die
+    os.fsync = fsync
     with pytest.raises(gs.RankFailure, match=f"^rank {victim} died; noticed in save"):
         gs.save(path, make_state(2))
     assert time.monotonic() - float((path.parent / "struck").read_text()) < 5

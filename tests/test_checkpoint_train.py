@@ -14,6 +14,17 @@ from torch.testing import assert_close
 import gnnscatter as gs
 
 EPOCHS = 80
+# A second save waits for the kill, so that the job cannot end before a slow test gets to it.
+HOLD = """
+import os, sys, time
+
+def hold(event, arguments):
+    if event == "os.mkdir" and os.path.exists(f"{os.path.dirname(arguments[0])}/checkpoint.json"):
+        while not os.path.exists(os.path.dirname(__file__) + "/struck"):
+            time.sleep(0.01)
+
+sys.addaudithook(hold)
+"""
 
 
 def training(folder, checkpoint, *more):
@@ -25,19 +36,30 @@ def training(folder, checkpoint, *more):
     return ["train", file, *flags, *more]
 
 
-def _train(mesh, arguments):
-    """The command, on the pool's ranks. Returns the state that it saved."""
+def parsed(arguments):
     parser = argparse.ArgumentParser()
     train.add_arguments(parser)
-    args = parser.parse_args(map(str, arguments[1:]))
+    return parser.parse_args(map(str, arguments[1:]))
+
+
+def _train(mesh, arguments):
+    """The command, on the pool's ranks. Returns the state that it saved."""
+    args = parsed(arguments)
     train._train(mesh, args)
     return gs.load(args.checkpoint, {"model": None, "epoch": None})
+
+
+def held_until_the_kill(folder):
+    """The environment for a job whose checkpoint is a subfolder of `folder`."""
+    (folder / "sitecustomize.py").write_text(HOLD)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
 
 
 def kill_a_rank_after_a_save(torchrun, checkpoint):
     wait_for(lambda: (checkpoint / "checkpoint.json").exists() or torchrun.process.poll())
     assert torchrun.process.poll() is None, torchrun.output()
     os.kill(children(torchrun.process.pid)[-1], signal.SIGKILL)
+    (checkpoint.parent / "struck").touch()
 
 
 def assert_resumed_exactly(pool, folder, output):
@@ -49,7 +71,8 @@ def assert_resumed_exactly(pool, folder, output):
 
 def test_torchrun_restarts_a_killed_job_which_ends_with_the_same_weights(pool, tmp_path):
     options = "--nproc-per-node 2 --max-restarts 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    with Torchrun(f"{options} --local-addr 127.0.0.1", training(tmp_path, "killed")) as torchrun:
+    arguments, held = training(tmp_path, "killed"), held_until_the_kill(tmp_path)
+    with Torchrun(f"{options} --local-addr 127.0.0.1", arguments, environment=held) as torchrun:
         kill_a_rank_after_a_save(torchrun, tmp_path / "killed")
         assert_resumed_exactly(pool, tmp_path, torchrun.output())
 
@@ -69,3 +92,25 @@ def test_a_run_moves_to_other_ranks_but_keeps_its_settings(pool, tmp_path):
     moved = pool.run(_train, 1, training(tmp_path, "moved", "--epochs", 6))[0]
     assert_close(moved, pool.run(_train, 1, training(tmp_path, "straight", "--epochs", 6))[0])
     pool.run(_refused, 1, tmp_path)
+
+
+def _splits(mesh, folder):
+    def training_nodes(**splits):
+        np.savez(folder / "nodes.npz", x=np.eye(4), y=np.arange(4), **splits)
+        words = ["train", folder / "edges.txt", "--node-data", folder / "nodes.npz"]
+        return train.load_dataset(mesh, parsed(words)).train.tolist()
+
+    (folder / "edges.txt").write_text("0 1\n2 3\n")
+    mask = np.array([False, False, True, True])
+    assert training_nodes(train_idx=mask, test_idx=~mask) == mask.tolist()
+    assert training_nodes(train_mask=mask, test_mask=~mask) == mask.tolist()
+    for wrong in [2, 4], [-1, 2], [2.5], mask[1:], [[1, 2]]:
+        with pytest.raises(ValueError, match="train_idx must list nodes from 0 to 3"):
+            training_nodes(train_idx=wrong, test_idx=[0])
+    gs.io.write_shards(gs.read_graph(folder / "edges.txt"), folder / "shards", 1)
+    with pytest.raises(ValueError, match="pass --undirected to `gnnscatter partition`"):
+        train.load_dataset(mesh, parsed(["train", folder / "shards", "--undirected"]))
+
+
+def test_no_split_or_file_option_is_misread(pool, tmp_path):
+    pool.run(_splits, 1, tmp_path)
