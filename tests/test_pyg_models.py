@@ -4,10 +4,12 @@ import copy
 import gc
 import inspect
 import pickle
+import random
 import subprocess
 import sys
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch_geometric.data import Data, HeteroData
-from torch_geometric.utils import add_self_loops, degree, dropout_edge, softmax
+from torch_geometric.utils import add_self_loops, degree, dropout_edge, negative_sampling, softmax
 
 import gnnscatter as gs
 
@@ -114,6 +116,21 @@ class Links(nn.Module):
         return {"scores": (z[edge_label_index[0]] * z[edge_label_index[1]]).sum(1), "z": z}
 
 
+class Typed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lin = G.HeteroLinear(C, 3, 3, is_sorted=True)
+
+    def forward(self, edge_index, edge_attr, edge_type):
+        return self.lin(edge_attr, edge_type)
+
+
+class Rewired(G.SimpleConv):
+    def forward(self, x, edge_index):
+        edge_index.data[0] = edge_index[1] * 5 % len(x)
+        return super().forward(x, edge_index)
+
+
 def parts(args):
     return [arg.part(arg.whole) for arg in args]
 
@@ -136,6 +153,8 @@ def models(mesh):
             "a batch in front": (G.GCN(C, 5, 2), (static, index), static),
             "data": (OnData(), (data,), x),
             "links": (Links(), (x, index, pairs), [None, x]),
+            "rewired": (Rewired(), (x, Arg(s.edge_index.clone(), index.part)), x),
+            "sorted types": (Typed(), (index, e, s.edges(s.edge_types().whole.sort()[0])), e),
         }
         for name, nodes, edges in ("no edges", 5, 0), ("two nodes", 2, 1), ("as many", 6, 6):
             s = Sample.make(mesh, nodes, edges)
@@ -193,6 +212,26 @@ def training(mesh):
 @pytest.mark.parametrize(("size", "options"), [(3, {}), (4, {"graph_parallel": 2})])
 def test_data_parallel_and_checkpointing(pool, size, options):
     pool.run(training, size, **options)
+
+
+def second_derivative(mesh):
+    """As when the forces of an energy are trained. One rank has no rows."""
+    with doubles():
+        s, model = Sample.make(mesh), Own()
+        x, e = s.nodes(), s.edges()
+
+    def gradients(model, x, *rest):
+        energy = model(x.requires_grad_(), *rest).sin().sum()
+        (forces,) = torch.autograd.grad(energy, x, create_graph=True)
+        return torch.autograd.grad(forces.square().sum(), list(model.parameters()))
+
+    want = gradients(model, x.whole.clone(), s.edge_index, e.whole)
+    got = gradients(gs.parallelize(model.to(mesh.device)), *parts([x, s.index, e]))
+    close([gs.comm.all_reduce(share) for share in got], list(want))
+
+
+def test_second_derivative(pool):
+    pool.run(second_derivative, 3)
 
 
 def copies(mesh):
@@ -258,6 +297,28 @@ def noise(mesh):
 
 def test_shards_draw_their_own_noise_and_whole_tensors_the_same(pool):
     pool.run(noise, 3)
+
+
+class Sampling(nn.Module):
+    def forward(self, x, edge_index):
+        torch.rrelu_(x - 2, training=True)
+        coins = x.new_zeros(len(x) + 1, C)[1:].bernoulli_(x / 2)
+        pairs = negative_sampling(torch.zeros(2, 1, dtype=torch.int64), len(x), 8)
+        return [coins.tolist(), pairs.tolist(), np.random.rand(), torch.rand(()).item()]
+
+
+def sampling(mesh):
+    graph, model = Sample.make(mesh).graph, gs.parallelize(Sampling())
+    random.seed(mesh.rank), np.random.seed(mesh.rank)
+    draws = [model(graph.shard(torch.ones(NODES, C)), graph) for _ in range(2)]
+    return draws, (random.random(), np.random.rand())
+
+
+def test_ranks_draw_alike_from_python_and_numpy_only_inside_the_model(pool):
+    draws, afterwards = zip(*pool.run(sampling, 3), strict=True)
+    assert draws[0] == draws[1] == draws[2]
+    assert all(first != second for first, second in zip(*draws[0], strict=True))
+    assert all(len(set(values)) == 3 for values in zip(*afterwards, strict=True))
 
 
 class Largest(TorchDispatchMode):
@@ -330,6 +391,10 @@ def arguments(mesh):
     with pytest.raises(ValueError, match="or be equal on all ranks"):
         gs.parallelize(Unnamed(), rows={"a": "nodes"})(a, graph, torch.tensor(mesh.rank))
 
+    ptr = torch.tensor([0, 6], device=mesh.device)  # as long as each rank's nodes
+    data = gs.parallelize(nn.Identity())(Data(a, graph, ptr=ptr))
+    exact([data.x, data.ptr], [a, ptr])
+
     conv = gs.parallelize(G.GCNConv(C, 3))
     plain, weighted = conv(x, ring), conv(x, ring, weight)
     close(conv.to(mesh.device)(a, graph), graph.shard(plain))
@@ -343,6 +408,58 @@ def arguments(mesh):
 
 def test_kinds_of_arguments_graph_weights_and_native_layers(pool):
     pool.run(arguments, 3)
+
+
+class Native(nn.Module):
+    """gs.nn layers on a whole table, on rows and on pooled rows, and a loss of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.conv = nn.Parameter(torch.randn(NODES, C)), gs.nn.SAGEConv(C, C)
+        self.drop, self.experts = gs.nn.Dropout(), gs.nn.MoE(C, 8, 3)
+        self.norms = nn.ModuleList(gs.nn.BatchNorm(C, axis=axis) for axis in ("world", "graph"))
+
+    def forward(self, edge_index, batch):
+        x = self.drop(self.conv(self.table, edge_index))
+        x, balance = self.experts(x, return_balance_loss=True)
+        x = self.experts(self.drop(G.global_mean_pool(x, batch)))
+        return self.norms[1](self.norms[0](x).sin()).sin().sum() + balance
+
+
+def native(mesh):
+    """One rank runs the model without the bridge."""
+    with doubles():
+        model = Native().to(mesh.device)
+        s = Sample.make(mesh, owners=torch.arange(NODES) % mesh.size)
+        model = gs.parallelize(model) if mesh.size > 1 else model
+        loss = gs.mean_loss(model(*parts([s.index, s.batch()])))
+        loss.backward()
+    gradients = [gs.comm.all_reduce(p.grad) for p in (model.table, model.experts.router.weight)]
+    return [t.detach().cpu() for t in (loss, *gradients, *model.buffers())]
+
+
+def test_native_layers_inside_a_model_give_the_results_of_one_process(pool):
+    (alone,) = pool.run(native, 1)
+    close(pool.run(native, 3), [alone] * 3)
+
+
+def encoding(mesh):
+    s = Sample.make(mesh)
+    x, pairs = s.nodes(), torch.randint(NODES, (2, 2, 7))
+    plain = G.GAE(G.GCN(C, 5, 2))
+    model = copy.deepcopy(plain).to(mesh.device)
+    with pytest.raises(TypeError, match="parallelize the module that this method calls"):
+        gs.parallelize(model).encode(x.part(x.whole), s.graph)
+    gs.parallelize(model.encoder)
+    z = s.graph.unshard(model.encode(x.part(x.whole), s.graph))
+    gs.mean_loss(model.recon_loss(z, *pairs.to(mesh.device))).backward()
+    plain.recon_loss(plain.encode(x.whole, s.edge_index), *pairs).backward()
+    gradients = [gs.comm.all_reduce(p.grad) for p in model.parameters()]
+    close(gradients, [p.grad for p in plain.parameters()], rtol=1e-4, atol=1e-5)
+
+
+def test_a_method_other_than_forward(pool):
+    pool.run(encoding, 3)
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")

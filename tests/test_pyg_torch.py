@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -44,6 +45,9 @@ PER_NODE = [
     "x if x.sum() > 0 and (batch >= 0).all() and not x.isnan().any() else -x",
     "x[torch.arange(x.size(0)) * 5 % len(x) - 3] + torch.as_tensor(x)",
     "F.cross_entropy(x, batch, reduction='none') + F.l1_loss(x, p, reduction='none').sum(1)",
+    "torch.nn.CosineSimilarity()(x, p) + x.sum(np.int64(1)) + x.sum(np.int64(0))[1]",
+    "torch.cat([torch.empty(0), x, p], 1)",
+    "y = x.exp(); z = y[:, 0].contiguous(); z += 1; y * z[:, None]",
 ]
 PER_EDGE = [
     "row, col = i; (x[row] * x[col]).sum(-1)",
@@ -70,6 +74,8 @@ WHOLE = [
     "F.nll_loss(x[batch > 0], batch[batch > 0]) + F.huber_loss(w, e[:, 0])",
     "U.to_dense_batch(x, batch)[0]",
     "U.to_undirected(i, w)[1]",
+    "y = x[torch.arange(len(x)) % 6 == 0]; y.t().contiguous().add_(1); y.sum(0)",
+    "y = x[torch.arange(len(x)) % 6 == 0]; y[:, :2].reshape(-1).add_(1); y.sum(0)",
     "p.sum() * U.contains_self_loops(i)",
 ]
 REFUSED = {
@@ -92,6 +98,9 @@ REFUSED = {
     "torch.autograd.grad((x @ p[0]).sum(), p)": "autograd.grad",
     "(x @ p[0]).sum().backward()": "backward",
     "torch.sparse_coo_tensor(i, w, (13, 13))": "sparse_coo_tensor",
+    "torch.eye(13).to_sparse_csr() @ x": "a sparse tensor",
+    "torch.matmul(x, other=p.T)": "matmul with these arguments",
+    "x + gs.nn.ShardedParameter(p, torch.arange(13), 39).mean(0)": "a ShardedParameter",
     "F.scaled_dot_product_attention(x, x, x)": "scaled_dot_product_attention",
     "F.batch_norm(x, None, None, training=True)": "batch_norm",
     "torch.autograd.grad(x.sum(), x)": "autograd.grad",
@@ -99,6 +108,18 @@ REFUSED = {
     "G.SuperGATConv(4, 3)(x, i)": "SuperGATConv in Code",
     "G.TopKPooling(4)(x, i)": "TopKPooling in Code",
 }
+# The empty rank holds none of the bad indices.
+OUT_OF_RANGE = [
+    "p[batch + 11]",
+    "F.embedding(batch + 11, p)",
+    "F.one_hot(batch, 2)",
+    "x.gather(1, batch[:, None] + 2)",
+    "p.gather(0, batch[:, None] + 11)",
+    "x.scatter(1, batch[:, None] + 2, 1.0)",
+    "G.global_add_pool(x, batch, 2)",
+    "F.cross_entropy(x, batch + 2)",
+    "x[i[0] + 5]",
+]
 
 
 class Reverse(torch.autograd.Function):
@@ -124,6 +145,8 @@ class Code(nn.Module):
             "F": F,
             "G": G,
             "U": U,
+            "gs": gs,
+            "np": np,
             "Reverse": Reverse,
         }
         *statements, result = self.code.split("; ")
@@ -156,6 +179,16 @@ def refused(mesh):
     each_case({code: code for code in REFUSED}, check)
 
 
+def out_of_range(mesh):
+    args = [arg.part(arg.whole) for arg in arguments(mesh)]
+
+    def check(code):
+        with pytest.raises(IndexError, match="index must be at least 0 and less than"):
+            gs.parallelize(Code(code))(*args)
+
+    each_case({code: code for code in OUT_OF_RANGE}, check)
+
+
 class Pooling(nn.Module):
     def __init__(self, aggregation):
         super().__init__()
@@ -182,6 +215,6 @@ def aggregations(mesh):
             gs.parallelize(Pooling(layer))(x.part(x.whole), batch.part(batch.whole))
 
 
-@pytest.mark.parametrize("check", [exact, refused, aggregations])
+@pytest.mark.parametrize("check", [exact, refused, out_of_range, aggregations])
 def test_torch_functions(pool, check):
     pool.run(check, 3, device="cpu")  # the code above makes its tensors there

@@ -101,6 +101,7 @@ class MoE(nn.Module):
         With `return_balance_loss` the result is `(y, loss)`, and the call is collective over all
         ranks. The loss is `num_experts * sum(share of choices * mean probability)` over the
         experts: 1 if they are used evenly. It is a `gs.mean_loss`, to be added to the step's loss.
+        Inside a model under `gs.parallelize` it is a whole tensor, which `gs.mean_loss` takes.
         """
         mesh = _mesh()
         with (mesh._world if return_balance_loss else mesh._graph).checking():

@@ -97,7 +97,7 @@ class Call:
     """One call of a model. Building it and both methods are collective."""
 
     def __init__(self, found: list[tuple[Any, tuple]], kinds: Mapping[str, str]) -> None:
-        mesh, self._kinds = _mesh(), kinds
+        mesh, self._kinds = _mesh(), {"ptr": "whole", **kinds}
         graphs = [(leaf, path) for leaf, path in found if isinstance(leaf, DistGraph)]
         with mesh._graph.checking():
             for graph, _ in graphs:

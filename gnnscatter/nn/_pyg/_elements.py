@@ -106,8 +106,8 @@ def _convert(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 @rule(
     "add floor_divide absolute negative multiply divide subtract not_equal greater less isclose "
-    "greater_equal less_equal clip square float double half bfloat16 long int bool contiguous "
-    "detach data zeros_like ones_like full_like empty_like fill_ zero_ copy_ log_sigmoid softsign "
+    "greater_equal less_equal clip square float double half bfloat16 long int bool "
+    "detach zeros_like ones_like full_like empty_like fill_ zero_ copy_ log_sigmoid softsign "
     "tanhshrink hardswish hardsigmoid hardshrink softshrink threshold _threshold isfinite expit "
     "__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __and__ __or__ __xor__ __rand__ __ror__ __invert__ "
     "__rsub__ __rdiv__ __rtruediv__ __rpow__ __floordiv__ __rfloordiv__ __mod__ __rmod__ "
@@ -138,6 +138,12 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     if in_place:
         return lead
     return tree_map_only(Tensor, lambda y: split(y, rows, y.dim() + from_end), result)
+
+
+@rule("data")
+def _data(func: Any, x: Split) -> Tensor:
+    """An edge_index must count its changes in place, and `.data` would hide them."""
+    return pointwise(func, x) if x.is_floating_point() else x.detach()
 
 
 @rule("where")
@@ -177,8 +183,10 @@ def _dropout(
     return x.copy_(y) if inplace else y.contiguous()
 
 
-@rule("rand_like randn_like bernoulli bernoulli_ uniform_ normal_ rrelu alpha_dropout")
+@rule("rand_like randn_like bernoulli bernoulli_ uniform_ normal_ rrelu rrelu_ alpha_dropout")
 def _random(func: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if name_of(func).endswith("_") and not isinstance(args[0], Split):
+        return pointwise(func, *args, **kwargs)  # fills a whole tensor, which must stay equal
     return _own_random_numbers(pointwise, func, *args, **kwargs)
 
 

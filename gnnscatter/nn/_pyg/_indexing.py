@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from ...ops import dist_gather
 from ...tensor import DistTensor
 from ._elements import pointwise
+from ._layout import check_positions
 from ._scattering import local_places, vector_of
 from ._tensor import (
     Split,
@@ -34,6 +35,7 @@ def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """Collective. `x` with its dimension `dim` replaced by the entries of `index`."""
     if not isinstance(x, Split):
         assert isinstance(index, Split)
+        check_positions(index.local, x.shape[dim])
         local = x.index_select(dim, index.local.flatten())
         return split(_unflattened(local, dim, index.local), index.rows, dim + index.axis)
     if x.axis != dim:
@@ -63,6 +65,8 @@ def _index_select(func: Any, x: Tensor, dim: int, index: Tensor) -> Tensor:
 @rule("gather")
 def _gather(func: Any, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
     lead, dim = splits_in(index, x)[0], dim % x.dim()
+    if isinstance(index, Split) and (lead.axis != dim or not isinstance(x, Split)):
+        check_positions(index.local, shape_of(x)[dim])
     if lead.axis != dim:
         parts = (rows_of(each, lead.rows, lead.axis) for each in (x, index))
         return split(func(next(parts), dim, next(parts)), lead.rows, lead.axis)
@@ -80,12 +84,14 @@ def _embedding(func: Any, index: Tensor, weight: Tensor, *args: Any, **kwargs: A
         refuse("embedding with these arguments")
     if kwargs.get("max_norm") is not None or kwargs.get("scale_grad_by_freq"):
         refuse("an embedding with max_norm or scale_grad_by_freq")
+    check_positions(index.local, len(weight))
     return split(func(index.local, weight, **kwargs), index.rows, index.axis)
 
 
 @rule("one_hot")
 def _one_hot(func: Any, index: Split, num_classes: int = -1) -> Tensor:
     classes = int(index.max()) + 1 if num_classes < 0 else num_classes
+    check_positions(index.local, classes)
     return split(func(index.local, classes), index.rows, index.axis)
 
 

@@ -9,7 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from .._batch_norm import batch_norm
+from ...comm import all_reduce
+from ...graph import DistGraph
+from .._batch_norm import BatchNorm, batch_norm
+from .._dropout import Dropout
+from .._moe import MoE
 from .._recompute import recomputing
 from ._fused import gcn_forward, propagate
 from ._tensor import (
@@ -89,36 +93,73 @@ def override_layer(layer: nn.Module) -> None:
     forward = type(layer).forward
     if forward is pyg.GCNConv.forward:
         Override(layer, "forward", gcn_forward)
-    elif forward in (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward, pyg.BatchNorm.forward):
+    if isinstance(layer, pyg.MessagePassing):
+        Override(layer, "forward", _without_graph)
+    elif forward is BatchNorm.forward or forward is pyg.BatchNorm.forward:
+        Override(layer, "forward", _batch_norm, False)
+    elif forward in (nn.BatchNorm1d.forward, nn.SyncBatchNorm.forward):
         if not isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d):
             Override(layer, "forward", _batch_norm, False)
-    elif forward is pyg.HeteroLinear.forward or str(forward.__module__).startswith("gnnscatter."):
-        Override(layer, "forward", _on_own_rows)
+    elif forward is Dropout.forward:
+        Override(layer, "forward", _dropout, False)
+    elif forward is pyg.HeteroLinear.forward:
+        vars(layer)["is_sorted"] = False  # a rank's rows need not be in the caller's order
+        Override(layer, "forward", _on_own_rows, False)
+    elif str(forward.__module__).startswith("gnnscatter."):
+        Override(layer, "forward", _on_own_rows, False)
+
+
+def _without_graph(call: Override, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(value, DistGraph) for value in (*args, *kwargs.values())):
+        raise TypeError(
+            f"a DistGraph must be an argument of the parallelized module's forward, but reached "
+            f"{type(call.module).__name__} in another way; if a method such as encode takes it, "
+            "parallelize the module that this method calls"
+        )
+    return call.original(*args, **kwargs)
+
+
+def _inside_the_model(call: Override) -> bool:
+    if not recomputing():  # else a checkpoint repeats the last call
+        call.options = (splitting(),)
+    return call.options[0]
 
 
 def _batch_norm(call: Override, *args: Any, **kwargs: Any) -> Tensor:
     (x,) = (*args, *kwargs.values())
-    if not recomputing():  # else a checkpoint repeats the last call
-        call.options = (splitting(),)
-    if not call.options[0] and not isinstance(x, Split):
+    if not _inside_the_model(call) and not isinstance(x, Split):
         return call.original(x)
     layer: Any = call.module
     state, lone = getattr(layer, "module", layer), getattr(layer, "allow_single_element", False)
-    if not isinstance(x, Split):
-        with outside_the_model():
-            return batch_norm(state, x, "data", lone)
-    if x.axis == 1:
+    one_replica = isinstance(layer, BatchNorm) and layer.axis == "graph"
+    if isinstance(x, Split) and x.axis == 1:
         refuse("rows as channels")
     with outside_the_model():
-        return split(batch_norm(state, x.local, "world", lone), x.rows, x.axis)
+        if isinstance(x, Split):
+            y = batch_norm(state, x.local, "graph" if one_replica else "world", lone)
+            return split(y, x.rows, x.axis)
+        if one_replica:
+            return nn.BatchNorm1d.forward(layer, x)
+        return batch_norm(state, x, "data", lone)
+
+
+def _dropout(call: Override, x: Any, ids: Any = None, *, dim: int = 0) -> Any:
+    """A row's id is its position, so all ranks drop the same elements of a whole tensor."""
+    if ids is None and isinstance(x, Split):
+        with outside_the_model():
+            return split(call.original(x.local, x.rows.ids, dim=x.axis), x.rows, x.axis)
+    if ids is None and _inside_the_model(call):
+        return call.original(x, torch.arange(x.shape[dim]), dim=dim)
+    return _on_own_rows(call, x, ids, dim=dim)
 
 
 def _on_own_rows(call: Override, *args: Any, **kwargs: Any) -> Any:
     """For layers that treat each row alone, or that communicate by themselves."""
-    if not (found := splits_in(args, kwargs)):
+    found = splits_in(args, kwargs)
+    if not _inside_the_model(call) and not found:
         return call.original(*args, **kwargs)
     edges = next((x.rows for x in found if graph_of(x) is not None), None)
-    kinds = [found[0].rows] if edges is None else list(dict.fromkeys([*edges.ends, edges]))
+    kinds = [x.rows for x in found[:1]] if edges is None else [*dict.fromkeys(edges.ends), edges]
 
     def local(x: Tensor) -> Any:
         if graph := graph_of(x):
@@ -131,11 +172,20 @@ def _on_own_rows(call: Override, *args: Any, **kwargs: Any) -> Any:
             refuse(f"an argument of {type(call.module).__name__} with rows of an unclear kind")
         return rows_of(x, fitting[0], axis)
 
-    args, kwargs = tree_map_only(Tensor, local, (args, kwargs))
+    if found:
+        args, kwargs = tree_map_only(Tensor, local, (args, kwargs))
     with outside_the_model():
         results = call.original(*args, **kwargs)
-    y, *others = results if isinstance(results, tuple) else (results,)
-    if not all(isinstance(other, Tensor) and other.dim() == 0 for other in others):
-        refuse(f"further results of {type(call.module).__name__}")
-    y = split(y, kinds[0], found[0].axis)
+        y, *others = results if isinstance(results, tuple) else (results,)
+        if others and isinstance(call.module, MoE):
+            others = [_as_whole(others[0])]
+        elif others:
+            refuse(f"further results of {type(call.module).__name__}")
+    if found:
+        y = split(y, kinds[0], next((x.axis for x in found if x.rows is not edges), 0))
     return (y, *others) if others else y
+
+
+def _as_whole(loss: Tensor) -> Tensor:
+    """A `mean_loss` needs its full gradient on each rank, but a whole tensor gets only a share."""
+    return loss.detach() + all_reduce(loss - loss.detach(), "world")

@@ -32,6 +32,14 @@ def everywhere(what: str, true_here: bool) -> bool:
     return all(share(what, true_here))
 
 
+def check_positions(positions: Tensor, size: int) -> None:
+    """Collective. Left to torch, only the ranks that hold a bad index would raise."""
+    group = _mesh()._graph
+    with group.checking():
+        check_range("index", positions, 0, size, "check the model's inputs")
+    group.agree(header(OP, step="checking an index"))
+
+
 class Layout:
     """This rank holds the positions `ids`. A row's number is its place in all ranks' rows, joined.
 
@@ -92,8 +100,7 @@ class Layout:
 
     def numbers(self, positions: Tensor) -> Tensor:
         """The row numbers of `positions`."""
-        with _mesh()._graph.checking():
-            check_range("index", positions, 0, self.total, "check the model's inputs")
+        check_positions(positions, self.total)
         return positions if self._directory is None else dist_gather(self._directory, positions)
 
     def same(self, other: Layout) -> bool:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ._elements import pointwise
-from ._tensor import name_of, refuse, rows_of, rule, split, splits_in
+from ._layout import check_positions
+from ._tensor import name_of, refuse, rows_of, rule, shape_of, split, splits_in
 
 
 def _take_reduction(func: Any, args: tuple, options: dict[str, Any]) -> str:
@@ -36,7 +37,10 @@ def _per_row(func: Any, x: Tensor, target: Any, *args: Any, **options: Any) -> T
     if splits_in(options) or x.dim() < 2 or any(each.axis for each in found):
         refuse(f"{name_of(func)} across the rows")
     rows = found[0].rows
-    losses = split(func(rows_of(x, rows, 0), rows_of(target, rows, 0), **options), rows, 0)
+    labels = rows_of(target, rows, 0)
+    if not labels.is_floating_point():
+        check_positions(labels.masked_fill(labels == options["ignore_index"], 0), shape_of(x)[1])
+    losses = split(func(rows_of(x, rows, 0), labels, **options), rows, 0)
     if reduction != "mean" or target.is_floating_point():
         return losses if reduction == "none" else getattr(losses, reduction)()
     counted, weight = target != options["ignore_index"], options["weight"]

@@ -5,9 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import pickle
+import random
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
+from zlib import crc32
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,9 +24,14 @@ from .._dropout import _draw
 from ._arguments import KINDS, Call, leaves, mapped
 from ._layers import Override, check_supported, override_layer
 from ._layout import share
-from ._tensor import Split, Splitting, seeded, splitting
+from ._tensor import Split, Splitting, replaying_views, seeded, splitting
 
 _M = TypeVar("_M", bound=nn.Module)
+# Those beside torch's. PyG's negative sampling draws from Python's.
+_GENERATORS: list[tuple[Any, Any, Any]] = [
+    (random, random.getstate, random.setstate),
+    (np.random, np.random.get_state, np.random.set_state),
+]
 
 
 def parallelize(model: _M, rows: Mapping[str, str] | None = None) -> _M:
@@ -84,11 +93,12 @@ def _run(forward: Override, args: tuple, kwargs: dict[str, Any]) -> Any:
     if splitting() or not _is_spread([leaf for leaf, _ in found]):
         return forward.original(*args, **kwargs)
     call = Call(found, forward.options[0])
-    arguments = mapped(arguments, call.inward)
-    args = tuple(map(arguments.pop, names))
-    with _equal_random_numbers(), Splitting():
-        results = forward.original(*args, **arguments)
-    return mapped(results, call.outward)
+    with replaying_views():
+        arguments = mapped(arguments, call.inward)
+        args = tuple(map(arguments.pop, names))
+        with _equal_random_numbers(), Splitting():
+            results = forward.original(*args, **arguments)
+        return mapped(results, call.outward)
 
 
 def _is_spread(values: list[Any]) -> bool:
@@ -111,8 +121,14 @@ def _equal_random_numbers() -> Iterator[None]:
     states = [torch.get_rng_state()]
     if device.type == "cuda":
         states.append(torch.cuda.get_rng_state(device))
-    if len(set(share("comparing random states", checksum(torch.cat(states))))) == 1:
-        yield
-        return
-    with seeded(share("sharing a seed", _draw())[0]):
+    mine = [checksum(torch.cat(states)), *(crc32(pickle.dumps(get())) for _, get, _ in _GENERATORS)]
+    of_torch, *others = zip(*share("comparing random states", mine), strict=True)
+    with contextlib.ExitStack() as stack:
+        if len(set(of_torch)) > 1:
+            stack.enter_context(seeded(share("sharing a seed", _draw())[0]))
+        for checksums, (module, get, restore) in zip(others, _GENERATORS, strict=True):
+            if len(set(checksums)) > 1:
+                seed = share("sharing a seed", int(module.random() * 2**32))[0]
+                stack.callback(restore, get())
+                module.seed(seed)
         yield

@@ -172,7 +172,7 @@ def _pad(func: Any, x: Split, pad: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 @rule("cross linalg_cross cosine_similarity")
-def _of_vector_pairs(func: Any, x: Tensor, y: Tensor, dim: Any = None, **options: Any) -> Tensor:
+def _of_vector_pairs(func: Any, x: Tensor, y: Tensor, dim: Any = None, eps: float = 1e-8) -> Tensor:
     if dim is None:
         default = {"linalg_cross": -1, "cosine_similarity": 1}.get(name_of(func))
         dim = shape_of(x).index(3) if default is None else default
@@ -181,7 +181,6 @@ def _of_vector_pairs(func: Any, x: Tensor, y: Tensor, dim: Any = None, **options
     if any(each.axis + count - each.dim() == dim for each in splits_in(x, y)):
         refuse(f"{name_of(func)} across the rows")
     if name_of(func) == "cosine_similarity":
-        eps = options.get("eps", 1e-8)
         x, y = (v / v.norm(2, dim - count, True).clamp_min(eps) for v in (x, y))
         return (x * y).sum(dim)
     return pointwise(func, x, y, dim=dim)

@@ -12,7 +12,7 @@ from ...kernels import ACCUMULATOR
 from ...ops import dist_scatter
 from ...plan import Plan
 from ...tensor import DistTensor
-from ._layout import Layout, everywhere
+from ._layout import Layout, check_positions, everywhere
 from ._tensor import (
     Split,
     name_of,
@@ -64,6 +64,7 @@ def _combine(out: Tensor, dim: int, index: Tensor, src: Tensor, how: str, with_o
     positions, rows = rows_of(index, entries, 0), rows_of(src, entries, dim).movedim(dim, 0)
     size, adds = shape_of(out)[dim], how == "sum" and with_own
     if adds and not isinstance(out, Split):
+        check_positions(positions, size)
         wide = ACCUMULATOR.get(rows.dtype, rows.dtype)
         mine = rows.new_zeros(size, *rows.shape[1:], dtype=wide).index_add(
             0, positions, rows.to(wide)
@@ -147,7 +148,9 @@ def _scatter(
     lead = splits_in(out, index, src)[0]
     if lead.axis != dim:
         if lead is out:
-            locally(lead.local, *(rows_of(x, lead.rows, lead.axis) for x in (index, src)))
+            index, src = (rows_of(x, lead.rows, lead.axis) for x in (index, src))
+            check_positions(index, shape_of(out)[dim])
+            locally(lead.local, index, src)
         else:
             locally(out, whole(index), whole(src))
         return

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._layout import Layout
+from ._layout import Layout, everywhere
 from ._tensor import (
     Split,
     name_of,
@@ -32,6 +33,19 @@ def _outline(x: Any) -> Any:
 def _sizes(args: tuple, kwargs: dict) -> list[int]:
     sizes = args or tuple(kwargs.values())
     return list(sizes[0] if isinstance(sizes[0], tuple | list) else sizes)
+
+
+def _view_or_copy(x: Split, result: Tensor) -> Tensor:
+    """Collective. One row or none can be viewed where more are copied: then all ranks copy."""
+    if min(x.rows.partition.sizes) > 1:
+        return result
+    viewed = result.untyped_storage() is x.local.untyped_storage()
+    return result if everywhere("choosing a view", viewed) or not viewed else result.clone()
+
+
+@rule("contiguous")
+def _contiguous(func: Any, x: Split, *args: Any, **kwargs: Any) -> Tensor:
+    return split(_view_or_copy(x, func(x.local, *args, **kwargs)), x.rows, x.axis)
 
 
 @rule("view reshape flatten unflatten view_as reshape_as ravel")
@@ -59,7 +73,8 @@ def _reshape(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         refuse(f"a reshape from {list(old)} to {list(new)} that regroups the rows")
     _, axis, before, after = min(ways)
     rows = rows.merged(outer // before, inner // after) if before else rows
-    return split(change(x.local, replaced(new, axis, len(rows.ids))), rows, axis)
+    local = change(x.local, replaced(new, axis, len(rows.ids)))
+    return split(local if change is Tensor.view else _view_or_copy(x, local), rows, axis)
 
 
 @rule("unsqueeze")
@@ -120,6 +135,8 @@ def _repeat_interleave(func: Any, x: Any, repeats: Any = None, dim: Any = None, 
 def _cat(func: Any, tensors: Any, dim: int = 0) -> Tensor:
     lead = splits_in(tensors)[0]
     rows, axis = lead.rows, lead.axis
+    if lead.dim() > 1:  # torch lets an empty vector join any shape
+        tensors = [x for x in tensors if shape_of(x) != (0,)]
     if dim % lead.dim() != axis:
         return split(torch.cat([rows_of(x, rows, axis) for x in tensors], dim), rows, axis)
     parts = [
@@ -158,7 +175,7 @@ def along(func: Any, x: Tensor, dims: Any, /, *args: Any, **kwargs: Any) -> Any:
 def dims_of(x: Tensor, dims: Any) -> list[int]:
     """Counted from the front. None means all."""
     count = len(shape_of(x))
-    named = [dims] if isinstance(dims, int) else dims or range(count)
+    named = [dims] if isinstance(dims, Integral) else dims or range(count)
     return sorted(range(count)[d] for d in named)
 
 

@@ -19,11 +19,13 @@ from ...mesh import _mesh
 from ...ops import dist_gather
 from ...plan import Plan
 from .._recompute import recomputing
+from .._sharded import ShardedParameter
 from ._layout import Layout
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 ALWAYS: dict[str, Rule] = {}  # asked also when no argument is split; may return None
+_SAME_ON_ALL_SHARDS = ("device", "dtype", "requires_grad", "__hash__")
 _thread = threading.local()
 
 
@@ -63,14 +65,17 @@ class Splitting(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # `types` misses the arguments that torch reads as data, such as that of `torch.tensor`.
-        splits = Split in types or any(map(_holds_split, (*args, *(kwargs or {}).values())))
-        return _dispatch(func, splits, args, kwargs or {})
+        values = (*args, *(kwargs or {}).values())
+        if _holds(values, ShardedParameter) and name_of(func) not in _SAME_ON_ALL_SHARDS:
+            refuse("a ShardedParameter that is not an argument of the model")
+        return _dispatch(func, Split in types or _holds(values, Split), args, kwargs or {})
 
 
-def _holds_split(value: object) -> bool:
-    if isinstance(value, tuple | list):
-        return any(map(_holds_split, value))
-    return isinstance(value, Split)
+def _holds(values: tuple | list, kind: type) -> bool:
+    for value in values:
+        if _holds(value, kind) if isinstance(value, tuple | list) else isinstance(value, kind):
+            return True
+    return False
 
 
 def splitting() -> bool:
@@ -79,10 +84,16 @@ def splitting() -> bool:
     return any(isinstance(mode, Splitting) for mode in modes)
 
 
+def replaying_views() -> contextlib.AbstractContextManager:
+    """Else a view that is changed in place has no second derivative on a rank without rows."""
+    return torch.autograd._force_original_view_tracking(True)
+
+
 def _resume_in_backward() -> None:
-    """Checkpointing repeats model code in the backward. The engine drops the mode afterwards."""
+    """Checkpointing repeats model code in the backward. The engine drops the modes afterwards."""
     if recomputing() and not splitting():
         Splitting().__enter__()
+        replaying_views().__enter__()
 
 
 def _dispatch(func: Any, splits: bool, args: tuple, kwargs: dict) -> Any:
@@ -109,9 +120,20 @@ def _dispatch(func: Any, splits: bool, args: tuple, kwargs: dict) -> Any:
             kwargs["keepdim"] = kwargs.pop("keepdims")
         if not args and "input" in kwargs:
             args = (kwargs.pop("input"),)
-        return found(func, *args, **kwargs)
+        return _apply(found, func, args, kwargs)
     finally:
         _thread.ruling = was
+
+
+def _apply(found: Rule, func: Any, args: tuple, kwargs: dict) -> Any:
+    try:
+        return found(func, *args, **kwargs)
+    except TypeError:
+        try:
+            inspect.signature(found).bind(func, *args, **kwargs)
+        except TypeError:
+            refuse(f"{name_of(func)} with these arguments (try passing its tensors by position)")
+        raise
 
 
 def name_of(func: Any) -> str:
@@ -162,8 +184,8 @@ def refuse(what: str) -> NoReturn:
     names = dict.fromkeys(type(owner).__name__ for owner in owners if isinstance(owner, nn.Module))
     raise NotImplementedError(
         f"{' in '.join(names) or 'this code'} uses {what}, which gs.parallelize cannot compute "
-        "exactly on rows that are spread over ranks; move that step out of the model, or write it "
-        "with gs.dist_gather and gs.dist_scatter"
+        "exactly on rows that are spread over ranks; move that step out of the parallelized "
+        "module, where it can be written with gs.dist_gather and gs.dist_scatter"
     )
 
 
@@ -223,6 +245,8 @@ def rows_of(x: Tensor, rows: Layout, axis: int) -> Tensor:
             f"but has {size} in dimension {axis}; inside a parallelized model sizes are global"
         )
     if not isinstance(x, Split):
+        if x.layout is not torch.strided:
+            refuse("a sparse tensor")
         if x.stride(axis) == 0:
             return x.narrow(axis, 0, len(rows.ids))
         return x.index_select(axis, rows.ids.to(x.device))
