@@ -86,6 +86,13 @@ def wait_for(condition):
         time.sleep(0.01)
 
 
+def all_are_here():
+    """A barrier that a fault cannot break. One of ours may raise on the last rank to leave it."""
+    store, size = dist.distributed_c10d._get_default_store(), dist.get_world_size()
+    full = -(-store.add("here", 1) // size) * size
+    wait_for(lambda: store.add("here", 0) >= full)
+
+
 def is_running(pid):
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"

@@ -14,6 +14,7 @@ import reference
 import torch
 from cuda_pools import disposable, emulated, gpu  # noqa: F401
 from cuda_shim import Machine, state
+from fresh import all_are_here
 from reference import close, exact, part, uneven
 
 import gnnscatter as gs
@@ -375,9 +376,11 @@ def test_nobody_finalises_alone(disposable):
     assert disposable.run(exit_early, 2) == [2, 2]
 
 
-def stall(mesh, how):
+def stall(mesh, how, timeout):
     """Rank 1 agrees to an exchange, and its device never gets there."""
     x, plan = ring(mesh)
+    all_are_here()
+    mesh._graph.links.timeout = timeout
     if mesh.rank == 1:
         if how == "dies":
             mesh._courier.transport.start = lambda *_: mesh._graph.links.close() or time.sleep(1)
@@ -398,9 +401,9 @@ ALONE = {"device": torch.device("cpu"), "rank": 0, "ranks": [0], "share": lambda
 
 
 def test_a_late_device_is_a_rank_failure_at_the_next_call(disposable):
-    message = disposable.run(stall, 2, "is late", timeout=0.7)[0]
+    message = disposable.run(stall, 2, "is late", 0.7)[0]
     assert "the GPU of rank 1 did not arrive at an exchange within 0.7 s" in message
 
 
 def test_a_lost_rank_ends_the_wait_on_the_device(disposable):
-    assert "rank 1 died" in disposable.run(stall, 2, "dies", timeout=1000.0)[0]
+    assert "rank 1 died" in disposable.run(stall, 2, "dies", 1000.0)[0]

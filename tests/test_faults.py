@@ -9,7 +9,7 @@ import time
 import pytest
 import torch
 from conftest import BACKENDS
-from fresh import Job, is_running, shared_memory, wait_for
+from fresh import Job, all_are_here, is_running, shared_memory, wait_for
 from torch.testing import assert_close
 
 import gnnscatter as gs
@@ -58,7 +58,7 @@ class Training:
     def until_failure(self, at, fault, timeout=None):
         """What this rank raises, and when. DDP regroups its buckets in the second forward."""
         self.step()
-        gs.comm.barrier("world")
+        all_are_here()
         # Only now: compiling kernels on a busy machine may take any time.
         self.mesh._graph.links.timeout = timeout or self.mesh._graph.links.timeout
         self.at, self.fault = at, fault
@@ -140,7 +140,7 @@ def test_a_frozen_rank_is_named_at_the_timeout(tmp_path, backend, size, columns,
 def _left_in_mid_exchange(mesh, folder, async_op):
     x, plan = torch.ones(1), gs.Plan(torch.arange(2), gs.Partition([1, 1]))
     gs.dist_gather(x, plan)
-    gs.comm.barrier()
+    all_are_here()
     mesh._graph.links.timeout = 1
     if mesh.rank == 1:
         mesh._courier.transport.start = lambda *_: _strike(folder, "stop")
@@ -186,7 +186,7 @@ def _skips_a_backward(mesh, folder):
     x = torch.ones(2, device=mesh.device, requires_grad=True)
     y = gs.dist_gather(x, torch.tensor([0, 3]))
     y.sum().backward()
-    gs.comm.barrier()
+    all_are_here()
     mesh._graph.links.timeout = TIMEOUT
     if mesh.rank == 1:
         sleep_until_the_others_fail(mesh, folder)

@@ -8,7 +8,12 @@ import time
 import pytest
 import torch
 from fresh import Host, Job, Torchrun, enter, wait_for
-from test_checkpoint_train import assert_resumed_exactly, kill_a_rank_after_a_save, training
+from test_checkpoint_train import (
+    assert_resumed_exactly,
+    held_until_the_kill,
+    kill_a_rank_after_a_save,
+    training,
+)
 
 import gnnscatter as gs
 
@@ -81,8 +86,8 @@ def test_a_cut_link_is_a_rank_failure_on_both_sides(hosts, tmp_path):
         job.join(range(2))
 
 
-def torchrun_on(hosts, node, options, arguments):
-    return Torchrun(f"--nnodes 2 {options}", arguments, hosts[node].prefix, NETWORK)
+def torchrun_on(hosts, node, options, arguments, **environment):
+    return Torchrun(f"--nnodes 2 {options}", arguments, hosts[node].prefix, NETWORK | environment)
 
 
 def test_the_benchmark_on_two_hosts(hosts, tmp_path):
@@ -102,10 +107,10 @@ def test_training_on_two_hosts_survives_a_killed_rank(hosts, pool, tmp_path):
     """Only the killed rank's host need count a restart, so the hosts may disagree on that."""
     options = f"--max-restarts 2 --rdzv-backend c10d --rdzv-id job --rdzv-endpoint {ADDRESSES[0]}"
     own = [f"{options} --local-addr {ADDRESSES[n]} --rdzv-conf is_host={1 - n}" for n in range(2)]
-    arguments = training(tmp_path, "killed")
+    arguments, held = training(tmp_path, "killed"), held_until_the_kill(tmp_path)
     with (
-        torchrun_on(hosts, 0, own[0], arguments) as first,
-        torchrun_on(hosts, 1, own[1], arguments) as second,
+        torchrun_on(hosts, 0, own[0], arguments, **held) as first,
+        torchrun_on(hosts, 1, own[1], arguments, **held) as second,
     ):
         kill_a_rank_after_a_save(second, tmp_path / "killed")
         output = first.output() + second.output()

@@ -93,11 +93,13 @@ def profiled(mesh):
     x = torch.ones(3, 4, device=mesh.device, requires_grad=True)
     index = torch.tensor([[3, 3, 4, 0], [0]][mesh.rank], device=mesh.device)
     gs.dist_gather(x, index).sum().backward()  # compiles
-    with gs.profile() as profile, torch.profiler.profile() as trace:
-        plan = gs.Plan(index, gs.Partition([3, 3]))
-        time.sleep(1.0 * mesh.rank)
-        for _ in range(2):
-            gs.dist_gather(x, plan).sum().backward()
+    with torch.profiler.profile() as trace:
+        gs.comm.barrier()  # torch's profiler may take seconds to start
+        with gs.profile() as profile:
+            plan = gs.Plan(index, gs.Partition([3, 3]))
+            time.sleep(1.0 * mesh.rank)
+            for _ in range(2):
+                gs.dist_gather(x, plan).sum().backward()
     gs.dist_gather(x, plan)
     records = {r.op: (r.calls, r.rows_sent, r.bytes_sent) for r in profile.records}
     assert list(records) == ["plan", "dist_gather", "dist_gather.backward"]
