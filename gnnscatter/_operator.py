@@ -11,19 +11,17 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ._shortcut import Shortcuts
 from ._stages import Copy, Sum
 from .control import Header, header, operation
 from .kernels import ACCUMULATOR, Combine, Term, is_plain, kernels_for
 from .mesh import Mesh
 from .transport._interface import Outgoing, Unavailable
-
-if TYPE_CHECKING:
-    from ._shortcut import Shortcut
 
 
 class Finish(NamedTuple):
@@ -35,8 +33,7 @@ class Finish(NamedTuple):
 
 
 PLAIN = Finish()
-_FEW_ENTRIES = 4096
-_SMALL_BYTES = 1 << 18
+_ENTRIES_PER_PASS = 4096  # what one more kernel call costs
 
 
 @functools.lru_cache(maxsize=4096)
@@ -53,7 +50,7 @@ class Operator(abc.ABC):
     def __init__(self, mesh: Mesh, number: int) -> None:
         self.mesh, self.number = mesh, number
         self._kernels = kernels_for(mesh.device)
-        self._shortcuts: dict[tuple, Shortcut | None] = {}  # None after the first use
+        self._shortcuts = Shortcuts()
 
     @abc.abstractmethod
     def stage(self, transposed: bool) -> Copy | Sum:
@@ -68,23 +65,13 @@ class Operator(abc.ABC):
             return self.start(op, x, transposed, finish, origin)()
         grad = x.requires_grad and torch.is_grad_enabled()
         key = op, transposed, x.dtype, x.shape, grad
-        heap: Any = courier.transport
         shortcut = self._shortcuts.get(key)
-        if shortcut is not None and shortcut.capacity == heap.capacity:  # the heap hasn't moved
+        if shortcut is not None and shortcut.is_current():
             y, number = shortcut.run(x, origin)
             return _attach(x, None, (y, self, op, transposed, None, number)) if grad else y
-        y, stage = self.start(op, x, transposed, finish, origin)(), self.stage(transposed)
-        small = 0 < y.nbytes < _SMALL_BYTES and x.nbytes < _SMALL_BYTES and _is_short(stage)
-        if small and stage.route.largest_inbox and courier.backend == "shm":
-            if key not in self._shortcuts:
-                if len(self._shortcuts) >= 32:
-                    self._shortcuts.clear()
-                self._shortcuts[key] = None
-            else:
-                from ._shortcut import Shortcut
-
-                call = _header(op, self.number, "sum", False, x.dtype, tuple(x.shape[1:]), grad)
-                self._shortcuts[key] = Shortcut(heap, call, stage, x, y)
+        y = self.start(op, x, transposed, finish, origin)()
+        call = _header(op, self.number, "sum", False, x.dtype, tuple(x.shape[1:]), grad)
+        self._shortcuts.note(key, courier, call, self.stage(transposed), x, y)
         return y
 
     def start(
@@ -130,13 +117,6 @@ class Operator(abc.ABC):
         return wait
 
 
-def _is_short(stage: Copy | Sum) -> bool:
-    """Whether so few rows are read that threads and streaming stores would gain nothing."""
-    if isinstance(stage, Copy):
-        return len(stage.served) < _FEW_ENTRIES
-    return sum(part.csr.entries for part in stage[1:]) < _FEW_ENTRIES
-
-
 def _packed(x: Tensor) -> Tensor:
     return kernels_for(x.device).empty(x.shape, x.dtype, x.device).copy_(x.detach())
 
@@ -176,7 +156,9 @@ def _local(
     # Both ways add a row's own entries first and its remote ones after, so their bits are equal.
     # With many remote entries two passes pay anyway: each reads from half as much memory, and the
     # first fills the time in which a slower rank finishes its outbox.
-    many = total is x.dtype and stage.remote.csr.entries > 2 * stage.own.csr.rows + _FEW_ENTRIES
+    many = (
+        total is x.dtype and stage.remote.csr.entries > 2 * stage.own.csr.rows + _ENTRIES_PER_PASS
+    )
     if (overlap or many) and combine == "sum" and stage.route.inbox_rows:
         start = out if total is x.dtype else kernels.empty(out.shape, total, x.device)
         kernels.reduce(start, terms)

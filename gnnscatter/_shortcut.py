@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -10,11 +10,14 @@ from torch import Tensor
 from ._stages import Copy, Sum
 from .control import Header, count_sent
 from .kernels import ACCUMULATOR, Term
-from .kernels.cpu._gather import prepare_gather
-from .kernels.cpu._reduce import prepare_reduce
+from .transport._courier import Courier
 
 if TYPE_CHECKING:
     from .transport._shm import ShmTransport
+
+# Below both, threads and streaming stores would gain nothing.
+_MOST_BYTES, _MOST_ENTRIES = 1 << 18, 4096
+_MOST_KEPT = 32
 
 
 class Shortcut:
@@ -26,7 +29,10 @@ class Shortcut:
     def __init__(
         self, transport: ShmTransport, call: Header, stage: Copy | Sum, x: Tensor, y: Tensor
     ) -> None:
-        self.transport, self.capacity = transport, transport.capacity
+        from .kernels.cpu._gather import prepare_gather  # Numba is slow to import
+        from .kernels.cpu._reduce import prepare_reduce
+
+        self._transport, self._capacity = transport, transport.capacity
         self._call, self._shape, self._dtype, self._device = call, y.shape, y.dtype, y.device
         wire = x.dtype if isinstance(stage, Copy) else ACCUMULATOR[x.dtype]
         inbox, places = transport._layout(stage.route, wire, tuple(x.shape[1:]))
@@ -41,9 +47,13 @@ class Shortcut:
         self._last = last.kernel, last.end, last.args[2:]
         self._sent = stage.route.outbox_rows, sum(out.nbytes for out, _ in places)
 
+    def is_current(self) -> bool:
+        """A heap that has grown has moved."""
+        return self._capacity == self._transport.capacity
+
     def run(self, x: Tensor, origin: int) -> tuple[Tensor, int]:
         """Collective. The result, and the call's number."""
-        transport, address = self.transport, x.data_ptr()
+        transport, address = self._transport, x.data_ptr()
         y = torch.empty(self._shape, dtype=self._dtype, device=self._device)
         number = transport.group.agree(self._call, origin)
         try:
@@ -57,3 +67,28 @@ class Shortcut:
         kernel(0, rows, y.data_ptr(), address, *rest)
         count_sent(*self._sent)
         return y, number
+
+
+class Shortcuts(dict[tuple, Shortcut | None]):
+    """One operator's. A call that has run once has None, since most never come again."""
+
+    def note(
+        self, key: tuple, courier: Courier, call: Header, stage: Copy | Sum, x: Tensor, y: Tensor
+    ) -> None:
+        """Take note of an exchange that has just run. Not collective."""
+        if courier.backend != "shm" or not stage.route.largest_inbox or not _is_small(stage, x, y):
+            return
+        if key in self:
+            self[key] = Shortcut(cast("ShmTransport", courier.transport), call, stage, x, y)
+            return
+        if len(self) >= _MOST_KEPT:
+            self.clear()
+        self[key] = None
+
+
+def _is_small(stage: Copy | Sum, x: Tensor, y: Tensor) -> bool:
+    if isinstance(stage, Copy):
+        entries = len(stage.served)
+    else:
+        entries = sum(part.csr.entries for part in stage[1:])
+    return 0 < y.nbytes < _MOST_BYTES and x.nbytes < _MOST_BYTES and entries < _MOST_ENTRIES
