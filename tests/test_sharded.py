@@ -1,10 +1,10 @@
 import contextlib
 import copy
 import pickle
-import time
 
 import pytest
 import torch
+from fresh import all_are_here
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -143,12 +143,13 @@ def abandoned(mesh, where):
     model = gs.DataParallel(layer, find_unused_parameters=where == "allreduce")
     x = torch.ones(1, 2, device=mesh.device)
     model(x).sum().backward()
+    all_are_here()
+    mesh._graph.links.timeout = 1 if mesh.rank == 0 else mesh._graph.links.timeout
     if mesh.rank == 1:
         if where == "allreduce":  # take part in the bucket's sum, and then not in DDP's own
             model.process_group._run = lambda *_: 1 / 0
             with pytest.raises(ZeroDivisionError):
                 model(x).sum().backward()
-        time.sleep(1.5)
         return
     with pytest.raises(gs.RankFailure, match=rf"rank 1 did not arrive at DataParallel \({where}"):
         model(x).sum().backward()
@@ -156,4 +157,28 @@ def abandoned(mesh, where):
 
 @pytest.mark.parametrize("where", ["broadcast", "allreduce"])
 def test_ddps_own_collectives_name_a_missing_rank(pool, where):
-    pool.run(abandoned, 2, where, timeout=1.0)
+    pool.run(abandoned, 2, where)
+
+
+def sums_of_all_sizes(mesh):
+    """On shm the small ones cross the heap, which grows here, also while a gather is in flight."""
+    rows = torch.full((2, 3), float(mesh.rank), device=mesh.device)
+    with torch.inference_mode():
+        assert gs.mean_loss(rows) == 1
+    assert gs.mean_loss(rows) == 1
+    plan = gs.Plan(torch.tensor([0, 5]), gs.Partition([2] * 3))
+    for width in 5, 40_000, 140_000:
+        x = torch.randn(3, width).to(mesh.device)
+        model = gs.DataParallel(nn.Linear(width, 1, bias=False).to(mesh.device))
+        loss = gs.mean_loss(model(x[mesh.rank]))
+        handle = gs.dist_gather(rows, plan, async_op=True)
+        loss.backward()
+        gradient = model.module.weight.grad
+        assert_close(gradient, x.mean(0, keepdim=True))
+        assert torch.equal(gs.comm.all_gather(gradient), gradient.repeat(3, 1))
+        assert handle.wait()[:, 0].tolist() == [0, 2]
+
+
+def test_gradients_have_the_same_bits_on_all_ranks(pool, run):
+    pool.job = None
+    run(sums_of_all_sizes, 3)

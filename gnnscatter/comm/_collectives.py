@@ -18,6 +18,7 @@ from ..kernels import ACCUMULATOR
 from ..mesh import _mesh
 from ..partition import Partition
 from ._handle import result_or_handle
+from ._heap_sum import summed_on_heap
 from ._wire import allocate, as_bytes, check_sendable, describe
 
 _Finish = Callable[[], Tensor]
@@ -50,8 +51,9 @@ def check_rank(name: str, value: object, group: Group) -> int:
 
 
 def sum_in_place(group: Group, tensor: Tensor) -> None:
-    """Collective, after `agree`."""
-    _start_sum(group, tensor)()
+    """Collective, after `agree`; on the graph group's ranks, only once after each."""
+    if not summed_on_heap(group, tensor):
+        _start_sum(group, tensor)()
 
 
 @operation("all_reduce")
