@@ -128,7 +128,10 @@ def copy_chunk(_: Any, target: Any, source: Any, size: Any, stream: Any) -> Any:
 
 @intrinsic
 def keep_loops_rolled(_: Any) -> Any:
-    """Most rows have few entries, and an unrolled loop's remainder is one more missed branch."""
+    """Most rows have few entries, and an unrolled loop's remainder is one more missed branch.
+
+    A helper must call this too, since Numba optimises it before inlining it.
+    """
 
     def emit(_context: Any, builder: Any, _: Any, _args: Any) -> None:
         builder.function.attributes.add("optsize")
@@ -196,20 +199,22 @@ def zeroed(_: Any, block: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def prefetch_block(_: Any, like: Any, address: Any, width: Any, stored: Any, aligned: Any) -> Any:
-    """Prefetch what `load` will read. Unless `aligned`, that may reach into one more line."""
-    if not _literal(stored, aligned):
+def prefetch_block(
+    _: Any, like: Any, address: Any, width: Any, stored: Any, aligned: Any, step: Any
+) -> Any:
+    """Prefetch what `load` will read, every `step` bytes. Unless `aligned`, also its last byte."""
+    if not _literal(stored, aligned, step):
         return None
     size = SIZE[stored.literal_value]
 
     def emit(_context: Any, builder: Any, _: Any, args: Any) -> None:
-        for offset in range(0, like.count * like.lanes * size, LINE):
+        for offset in range(0, like.count * like.lanes * size, step.literal_value):
             _prefetch(builder, builder.add(args[1], _I64(offset)))
         if not aligned.literal_value:
             end = builder.add(args[1], builder.mul(args[2], _I64(size)))
             _prefetch(builder, builder.sub(end, _I64(1)))
 
-    return types.void(like, types.int64, types.int64, stored, aligned), emit
+    return types.void(like, types.int64, types.int64, stored, aligned, step), emit
 
 
 @intrinsic(prefer_literal=True)

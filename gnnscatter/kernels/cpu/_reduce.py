@@ -37,6 +37,8 @@ _BLOCK, _LARGEST_BLOCK = 8, 13  # of AVX2's 16 registers
 _TINY = 1 << 13
 _STREAM_BYTES = 1 << 23  # larger outputs would only push the source rows out of the cache
 _LINES_AHEAD = 64
+# Source rows this few are in the cache, where a prefetch of every other line does better.
+_CACHED_BYTES = 1 << 21
 _ABSENT = (0, 0, 0, 0, 0)
 _ONES = {dtype: torch.ones(1, dtype=dtype, device="cpu") for dtype in set(ACCUMULATOR.values())}
 
@@ -63,30 +65,34 @@ def _blocking(width: int, heads: int, itemsize: int) -> _Blocking:
 
 
 @functools.cache
-def _sweep(source: str, index: str, total: str, how: Combine, fixed: int) -> Callable[..., Any]:
-    size, weight_size = SIZE[source], SIZE[total]
+def _sweep(
+    source: str, index: str, total: str, how: Combine, fixed: int, cached: bool
+) -> Callable[..., Any]:
+    size, weight_size, step = SIZE[source], SIZE[total], 2 * LINE if cached else LINE
     aligned = fixed > 0 and 0 in (fixed * size % LINE, LINE % (fixed * size))
 
     def sweep(sums: Any, term: tuple, width: int, row: int, head: int, at: int, span: int) -> Any:
         """Add a row's entries to `sums`, for `span` columns from column `at`."""
+        keep_loops_rolled()
         ptr, col, weight, stride, rows, ahead, final = term
         starts, cols = pointer(ptr, "int64"), pointer(col, index)
         weights = pointer(weight + (head * weight_size if stride else 0), total)
         base, row_bytes = rows + at * size, width * size
         for k in range(starts[row], starts[row + 1]):
             coming = base + cols[min(k + ahead, final)] * row_bytes
-            prefetch_block(sums, coming, span, source, aligned)
+            prefetch_block(sums, coming, span, source, aligned, step)
             values = load(sums, base + cols[k] * row_bytes, span, source)
             sums = accumulate(sums, values, weights[k * stride], how)
         return sums
 
-    return inlined(sweep, source, index, total, how, fixed)
+    return inlined(sweep, source, index, total, how, fixed, cached)
 
 
 @functools.cache
 def _variant(
-    dtypes: tuple[torch.dtype, ...], how: Combine, blocking: _Blocking, stream: bool, single: bool
-) -> Kernel:
+    dtypes: tuple[torch.dtype, ...], how: Combine, blocking: _Blocking,
+    stream: bool, single: bool, cached: bool,
+) -> Kernel:  # fmt: skip
     """`single` promises that there is no second term."""
     target, source, index_a, index_b = map(type_name, dtypes)
     total = type_name(ACCUMULATOR[dtypes[0]])
@@ -95,12 +101,13 @@ def _variant(
     largest = 2**63 - 1 if total == "int64" else math.inf
     neutral = {"sum": 0, "max": -largest - 1, "min": largest}[how]
     extreme, step = how != "sum", _BLOCK * lanes
-    sweep_a = _sweep(source, index_a, total, how, fixed)
-    sweep_b = _sweep(total, index_b, total, how, fixed)
+    sweep_a = _sweep(source, index_a, total, how, fixed, cached)
+    sweep_b = _sweep(total, index_b, total, how, fixed, cached)
 
     def fill_block(
         sums: Any, a: tuple, b: tuple, ends: tuple, row: int, head: int, at: int, span: int
     ) -> None:
+        keep_loops_rolled()
         first, width, out, start, divisor, bias = ends
         element = (row - first) * width + at
         if start:
@@ -116,7 +123,7 @@ def _variant(
             sums = zeroed(sums)
         store(sums, out + element * out_size, span, target, stream)
 
-    variant = (target, source, index_a, index_b, how, *blocking, stream, single)
+    variant = (target, source, index_a, index_b, how, *blocking, stream, single, cached)
     block = inlined(fill_block, *variant)
 
     def reduce(
@@ -200,9 +207,10 @@ def prepare_reduce(
     b = _ABSENT if last is lead else _arguments(last, one)
     heads = a[4] or 1
     work = elements + (lead.csr.entries + last.csr.entries) * width * count // lead.csr.rows // 2
-    blocking, stream, single = _SCALAR, False, False
+    blocking, stream, single, cached = _SCALAR, False, False, False
     if work >= _TINY:
         blocking, single = _blocking(width, heads, one.itemsize), last is lead
+        cached = width * one.itemsize > 2 * LINE and lead.rows.nbytes <= _CACHED_BYTES
         stream = (
             out.nbytes >= _STREAM_BYTES
             and start is None
@@ -211,5 +219,5 @@ def prepare_reduce(
     dtypes = (out.dtype, lead.rows.dtype, lead.csr.col.dtype, last.csr.col.dtype)
     extras = [0 if extra is None else extra.data_ptr() for extra in start_divisor_bias]
     args = (address, *a, *b, first, width, heads, *extras)
-    kernel = _variant(dtypes, combine, blocking, stream, single)
+    kernel = _variant(dtypes, combine, blocking, stream, single, cached)
     return Call(kernel, first, first + count, work, lead.csr, args)
