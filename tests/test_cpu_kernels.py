@@ -5,6 +5,8 @@ import torch
 from reference import close, exact
 
 from gnnscatter.kernels import ACCUMULATOR, Csr, Term, cpu
+from gnnscatter.kernels.cpu._dense import dense
+from gnnscatter.nn._linear import linear
 
 CPU = torch.device("cpu")
 
@@ -73,6 +75,40 @@ def test_bits_do_not_depend_on_threads_variant_or_passes():
     few = torch.empty(3, 64)
     cpu.reduce(few, [a, b], first=900)
     exact(few, outs[0][900:903])
+
+
+@pytest.mark.parametrize(
+    ("depth", "width"), [(1, 2), (7, 7), (16, 5), (3, 8), (70, 13), (9, 50), (300, 300)]
+)
+def test_dense_layer_and_two_derivatives(depth, width):
+    """Small integers, so that every order of summing gives the same bits."""
+    torch.set_num_threads(2)
+    shapes = (2, 2051, depth), (width, depth), (width,)
+    x, weight, bias = (torch.randint(-2, 3, shape).float().requires_grad_() for shape in shapes)
+    grad = torch.randint(-1, 2, (2, 2051, width)).float().requires_grad_()
+
+    def derivatives(function, *inputs):
+        y = function(*inputs)
+        first = torch.autograd.grad(y, inputs, grad, create_graph=True)
+        return y, first, torch.autograd.grad(sum(g.sum() for g in first), (x, weight, grad))
+
+    strided = x.mT.contiguous().mT
+    for inputs in (x, weight, bias), (x, weight), (strided, weight):
+        exact(derivatives(linear, *inputs), derivatives(torch.nn.functional.linear, *inputs))
+
+
+def test_dense_rows_are_independent_and_stay_in_bounds():
+    x, weight = torch.randn(100_001, 11), torch.randn(21, 11)
+    x[-2] = torch.nan
+    guarded = torch.full((2, len(x) + 2, 21), 77.0)
+    for threads, out in zip((1, 3), guarded, strict=True):
+        torch.set_num_threads(threads)
+        dense(out[1:-1], x, weight, None)
+    torch.testing.assert_close(guarded[0, 1:-1], x @ weight.T, equal_nan=True)
+    exact(guarded[0].nan_to_num(), guarded[1].nan_to_num())
+    assert (guarded[:, [0, -1]] == 77).all()
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        linear(x, weight[:, :10])
 
 
 def test_64_bit_columns():

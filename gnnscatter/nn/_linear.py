@@ -8,20 +8,19 @@ from torch import Tensor
 
 from ..kernels import kernels_for
 
-_FEW_ROWS = 4096
+_FEW_ROWS, _NARROW = 4096, 16
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        from ..kernels.cpu._dense import dense  # Numba is slow to import
+
         # Only what F.linear saves: else ranks on the two paths would differ in what they recompute.
         for_x, for_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
         out = kernels_for(x.device).empty((*x.shape[:-1], len(weight)), x.dtype, x.device)
-        if bias is None:
-            torch.mm(x.flatten(0, -2), weight.T, out=out.flatten(0, -2))
-        else:
-            torch.addmm(bias, x.flatten(0, -2), weight.T, out=out.flatten(0, -2))
+        dense(out.flatten(0, -2), x.flatten(0, -2), weight, bias)
         return out
 
     @staticmethod
@@ -31,9 +30,14 @@ class _Linear(torch.autograd.Function):
         rows = grad.flatten(0, -2)
         return (
             linear(grad, weight.T) if for_x else None,
-            rows.T @ x.flatten(0, -2) if for_weight else None,
+            _outer_sum(rows, x.flatten(0, -2)) if for_weight else None,
             rows.sum(0) if for_bias else None,
         )
+
+
+def _outer_sum(a: Tensor, b: Tensor) -> Tensor:
+    """`a.T @ b`. BLAS is several times slower if the right operand is the very narrow one."""
+    return (b.T @ a).T if b.shape[1] < min(a.shape[1], _NARROW) else a.T @ b
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
