@@ -111,6 +111,17 @@ def test_dense_rows_are_independent_and_stay_in_bounds():
         linear(x, weight[:, :10])
 
 
+@pytest.mark.parametrize("weighted", [(False, False), (False, True), (True, False)])
+def test_terms_with_and_without_weights(weighted):
+    terms = [term(300, 16, torch.float32, 1)[0] for _ in weighted]
+    ones = [t._replace(weight=torch.ones_like(t.weight)) for t in terms]
+    bare = [t._replace(weight=None) for t in terms]
+    got, want = torch.empty(2, 300, 16)
+    for out, others in (got, bare), (want, ones):
+        cpu.reduce(out, [(terms if keep else others)[i] for i, keep in enumerate(weighted)])
+    exact(got, want)
+
+
 def test_64_bit_columns():
     a, rows, messages = term(300, 16, torch.float32, 1, torch.int64)
     out = torch.empty(300, 16)

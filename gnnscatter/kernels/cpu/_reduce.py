@@ -35,11 +35,12 @@ _REGISTER_BYTES = 32
 _BLOCK, _LARGEST_BLOCK = 8, 13  # of AVX2's 16 registers
 # Calls with fewer elements share one scalar variant, so that they don't wait for the compiler.
 _TINY = 1 << 13
-_STREAM_BYTES = 1 << 23  # larger outputs would only push the source rows out of the cache
+# Larger outputs would only push the source rows out of the last cache, or out of the core's own.
+_STREAM_BYTES, _STREAM_BYTES_IF_CACHED = 1 << 23, 1 << 20
 _LINES_AHEAD = 64
 # Source rows this few are in the cache, where a prefetch of every other line does better.
 _CACHED_BYTES = 1 << 21
-_ABSENT = (0, 0, 0, 0, 0)
+_ABSENT = (0, 0, 0, 0, 0, 0)
 _ONES = {dtype: torch.ones(1, dtype=dtype, device="cpu") for dtype in set(ACCUMULATOR.values())}
 
 
@@ -50,7 +51,16 @@ class _Blocking(NamedTuple):
     width: int = 0  # if the row is one block: narrow rows can't afford to leave that to run time
 
 
-_SCALAR = _Blocking()
+class _Known(NamedTuple):
+    """What a variant may assume. On rows in the cache, each instruction in the loop counts."""
+
+    stream: bool = False  # the output is large, aligned, and not read
+    single: bool = False  # there is no second term
+    cached: bool = False  # the source rows are few
+    stride: int = -1  # of all terms' weights, if it is 0 or 1
+
+
+_SCALAR, _NOTHING = _Blocking(), _Known()
 
 
 @functools.cache
@@ -66,43 +76,45 @@ def _blocking(width: int, heads: int, itemsize: int) -> _Blocking:
 
 @functools.cache
 def _sweep(
-    source: str, index: str, total: str, how: Combine, fixed: int, cached: bool
+    source: str, index: str, total: str, how: Combine, fixed: int, cached: bool, known_stride: int
 ) -> Callable[..., Any]:
-    size, weight_size, step = SIZE[source], SIZE[total], 2 * LINE if cached else LINE
+    size, weight_size, index_size = SIZE[source], SIZE[total], SIZE[index]
+    step = 2 * LINE if cached else LINE
     aligned = fixed > 0 and 0 in (fixed * size % LINE, LINE % (fixed * size))
 
     def sweep(sums: Any, term: tuple, width: int, row: int, head: int, at: int, span: int) -> Any:
         """Add a row's entries to `sums`, for `span` columns from column `at`."""
         keep_loops_rolled()
-        ptr, col, weight, stride, rows, ahead, final = term
+        ptr, col, weight, stride, entries, rows = term
+        stride = stride if known_stride < 0 else known_stride
         starts, cols = pointer(ptr, "int64"), pointer(col, index)
         weights = pointer(weight + (head * weight_size if stride else 0), total)
         base, row_bytes = rows + at * size, width * size
+        ahead = max(_LINES_AHEAD * LINE // max(row_bytes, 2 * LINE), 2)
+        coming = pointer(col + min(ahead, entries - starts[row + 1]) * index_size, index)
         for k in range(starts[row], starts[row + 1]):
-            coming = base + cols[min(k + ahead, final)] * row_bytes
-            prefetch_block(sums, coming, span, source, aligned, step)
+            prefetch_block(sums, base + coming[k] * row_bytes, span, source, aligned, step)
             values = load(sums, base + cols[k] * row_bytes, span, source)
             sums = accumulate(sums, values, weights[k * stride], how)
         return sums
 
-    return inlined(sweep, source, index, total, how, fixed, cached)
+    return inlined(sweep, source, index, total, how, fixed, cached, known_stride)
 
 
 @functools.cache
 def _variant(
-    dtypes: tuple[torch.dtype, ...], how: Combine, blocking: _Blocking,
-    stream: bool, single: bool, cached: bool,
-) -> Kernel:  # fmt: skip
-    """`single` promises that there is no second term."""
+    dtypes: tuple[torch.dtype, ...], how: Combine, blocking: _Blocking, known: _Known
+) -> Kernel:
     target, source, index_a, index_b = map(type_name, dtypes)
     total = type_name(ACCUMULATOR[dtypes[0]])
     lanes, registers, wide, fixed = blocking
-    out_size, a_size, b_size = SIZE[target], SIZE[source], SIZE[total]
+    stream, single, cached, stride = known
+    out_size, b_size = SIZE[target], SIZE[total]
     largest = 2**63 - 1 if total == "int64" else math.inf
     neutral = {"sum": 0, "max": -largest - 1, "min": largest}[how]
     extreme, step = how != "sum", _BLOCK * lanes
-    sweep_a = _sweep(source, index_a, total, how, fixed, cached)
-    sweep_b = _sweep(total, index_b, total, how, fixed, cached)
+    sweep_a = _sweep(source, index_a, total, how, fixed, cached, stride)
+    sweep_b = _sweep(total, index_b, total, how, fixed, cached, stride)
 
     def fill_block(
         sums: Any, a: tuple, b: tuple, ends: tuple, row: int, head: int, at: int, span: int
@@ -123,20 +135,20 @@ def _variant(
             sums = zeroed(sums)
         store(sums, out + element * out_size, span, target, stream)
 
-    variant = (target, source, index_a, index_b, how, *blocking, stream, single, cached)
+    variant = (target, source, index_a, index_b, how, *blocking, *known)
     block = inlined(fill_block, *variant)
 
     def reduce(
         begin: int, end: int, out: int,
-        a_rows: int, a_ptr: int, a_col: int, a_weight: int, a_stride: int,
-        b_rows: int, b_ptr: int, b_col: int, b_weight: int, b_stride: int,
+        a_rows: int, a_ptr: int, a_col: int, a_weight: int, a_stride: int, a_entries: int,
+        b_rows: int, b_ptr: int, b_col: int, b_weight: int, b_stride: int, b_entries: int,
         first: int, width: int, heads: int, start: int, divisor: int, bias: int,
     ) -> None:  # fmt: skip
         keep_loops_rolled()
         if fixed:
             width, heads = fixed, 1
-        a = (a_ptr, a_col, a_weight, a_stride, a_rows, *_lookahead(a_ptr, end, width * a_size))
-        b = (b_ptr, b_col, b_weight, b_stride, b_rows, *_lookahead(b_ptr, end, width * b_size))
+        a = (a_ptr, a_col, a_weight, a_stride, a_entries, a_rows)
+        b = (b_ptr, b_col, b_weight, b_stride, b_entries, b_rows)
         ends, part = (first, width, out, start, divisor, bias), width // heads
         only_adds = single and start == out and not divisor and not bias
         for row in range(begin, end):
@@ -160,13 +172,6 @@ def _variant(
 
 
 @register_jitable(forceinline=True)
-def _lookahead(ptr: int, end: int, row_bytes: int) -> tuple[int, int]:
-    """How many entries ahead to prefetch, and the last entry that may be read."""
-    ahead = max(_LINES_AHEAD * LINE // max(row_bytes, 2 * LINE), 2)
-    return ahead, pointer(ptr, "int64")[end] - 1 if ptr else 0
-
-
-@register_jitable(forceinline=True)
 def _is_empty(ptr: int, row: int) -> bool:
     return not ptr or pointer(ptr, "int64")[row] == pointer(ptr, "int64")[row + 1]
 
@@ -174,9 +179,9 @@ def _is_empty(ptr: int, row: int) -> bool:
 def _arguments(term: Term, one: Tensor) -> tuple[int, ...]:
     csr, weight, rows = term
     if weight is None:
-        return (rows.data_ptr(), *csr.addresses, one.data_ptr(), 0)
+        return (rows.data_ptr(), *csr.addresses, one.data_ptr(), 0, csr.entries)
     heads = weight.shape[1] if weight.dim() == 2 else 1
-    return (rows.data_ptr(), *csr.addresses, weight.data_ptr(), heads)
+    return (rows.data_ptr(), *csr.addresses, weight.data_ptr(), heads, csr.entries)
 
 
 def reduce(
@@ -207,17 +212,20 @@ def prepare_reduce(
     b = _ABSENT if last is lead else _arguments(last, one)
     heads = a[4] or 1
     work = elements + (lead.csr.entries + last.csr.entries) * width * count // lead.csr.rows // 2
-    blocking, stream, single, cached = _SCALAR, False, False, False
+    blocking, known = _SCALAR, _NOTHING
     if work >= _TINY:
-        blocking, single = _blocking(width, heads, one.itemsize), last is lead
+        blocking = _blocking(width, heads, one.itemsize)
+        aligned = (address | width // heads * out.itemsize) % LINE == 0
         cached = width * one.itemsize > 2 * LINE and lead.rows.nbytes <= _CACHED_BYTES
-        stream = (
-            out.nbytes >= _STREAM_BYTES
-            and start is None
-            and (address | width // heads * out.itemsize) % LINE == 0
+        large = out.nbytes >= (_STREAM_BYTES_IF_CACHED if cached else _STREAM_BYTES)
+        known = _Known(
+            stream=large and start is None and aligned,
+            single=last is lead,
+            cached=cached,
+            stride=a[4] if heads == 1 and (last is lead or a[4] == b[4]) else -1,
         )
     dtypes = (out.dtype, lead.rows.dtype, lead.csr.col.dtype, last.csr.col.dtype)
     extras = [0 if extra is None else extra.data_ptr() for extra in start_divisor_bias]
     args = (address, *a, *b, first, width, heads, *extras)
-    kernel = _variant(dtypes, combine, blocking, stream, single, cached)
+    kernel = _variant(dtypes, combine, blocking, known)
     return Call(kernel, first, first + count, work, lead.csr, args)
