@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_choice, check_index, check_partition, check_range
+from ..comm._wire import as_bytes
 from ..control import Group
 from ..kernels import kernels_for, plain
 from ..partition import Partition
@@ -31,8 +32,7 @@ class Nodes(NamedTuple):
 
 
 def checksum(tensor: Tensor) -> int:
-    flat = plain(tensor.detach().cpu()).view(-1)  # with one element or none, of any stride
-    return zlib.crc32(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
+    return zlib.crc32(as_bytes(plain(tensor.detach().cpu())).numpy().data)
 
 
 def describe(partitioner: Partitioner, count: int, group: Group) -> object:

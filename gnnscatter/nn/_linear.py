@@ -30,12 +30,12 @@ class _Linear(torch.autograd.Function):
         rows = grad.flatten(0, -2)
         return (
             linear(grad, weight.T) if for_x else None,
-            _outer_sum(rows, x.flatten(0, -2)) if for_weight else None,
+            outer_sum(rows, x.flatten(0, -2)) if for_weight else None,
             rows.sum(0) if for_bias else None,
         )
 
 
-def _outer_sum(a: Tensor, b: Tensor) -> Tensor:
+def outer_sum(a: Tensor, b: Tensor) -> Tensor:
     """`a.T @ b`. BLAS is several times slower if the right operand is the very narrow one."""
     return (b.T @ a).T if b.shape[1] < min(a.shape[1], _NARROW) else a.T @ b
 

@@ -16,7 +16,7 @@ from ..mesh import _mesh
 from ..ops._aggregate import aggregate_halo, in_degree
 from ..ops._rows import rows_back, rows_first
 from ._inputs import Sides, checked_sides, dense, fit, like_input
-from ._linear import linear
+from ._linear import linear, outer_sum
 
 _OP = "dist_aggregate"
 _AGGREGATIONS = ("mean", "sum", "add", "max", "min")
@@ -129,7 +129,11 @@ class _AddProduct(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         _, for_x, for_weight = ctx.needs_input_grad
-        return grad, linear(grad, weight.T) if for_x else None, grad.T @ x if for_weight else None
+        return (
+            grad,
+            linear(grad, weight.T) if for_x else None,
+            outer_sum(grad, x) if for_weight else None,
+        )
 
 
 def _plus(y: Tensor, other: Tensor | None) -> Tensor:
@@ -151,6 +155,4 @@ def _aggregate(x: Tensor, dim: int, graph: DistGraph, way: Any) -> Tensor:
         )
     else:
         matrix = graph._matrix(None, lambda: (None,))
-    if x.requires_grad and torch.is_grad_enabled():
-        matrix.stage(True)  # transposing in the backward would raise the peak of memory
     return rows_back(matrix.apply(_OP, x, False), dim)

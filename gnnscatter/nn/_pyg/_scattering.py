@@ -9,7 +9,9 @@ from torch import Tensor
 
 from ...comm import all_reduce
 from ...kernels import ACCUMULATOR
+from ...mesh import _mesh
 from ...ops import dist_scatter
+from ...partition import Partition
 from ...plan import Plan
 from ...tensor import DistTensor
 from ._layout import Layout, check_positions, everywhere
@@ -31,7 +33,7 @@ _REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min"}
 
 def scatter_to_all(src: Tensor, index: Tensor, size: int, reduce: str) -> Tensor:
     """Collective. `dist_scatter` along dimension 0, with the whole result on every rank."""
-    partition = Layout.even(size).partition
+    partition = Partition.even(size, _mesh().graph_size)
     return DistTensor(dist_scatter(src, index, partition, reduce=reduce), partition).full()
 
 
