@@ -84,11 +84,13 @@ def _train_once(mesh: gs.Mesh, args: argparse.Namespace, data: Dataset, seed: in
     state = {"model": model, "optimizer": optimizer, "epoch": 0, "settings": _settings(args, data)}
     # The first run keeps the folder itself, so that --runs can be raised later.
     folder = args.checkpoint and args.checkpoint / ("" if seed == args.seed else f"seed-{seed}")
+    train = data.train.nonzero().view(-1)  # selecting by the mask would wait for a GPU in each step
+    labels = data.y[train]
     for epoch in range(_resume(mesh, args, folder, state) + 1, args.epochs + 1):
         model.train()
         optimizer.zero_grad()
-        logits = model(data.x, data.graph)[data.train]
-        loss = gs.mean_loss(F.cross_entropy(logits, data.y[data.train], reduction="none"))
+        logits = model(data.x, data.graph).index_select(0, train)
+        loss = gs.mean_loss(F.cross_entropy(logits, labels, reduction="none"))
         loss.backward()
         optimizer.step()
         if folder and (epoch % args.checkpoint_every == 0 or epoch == args.epochs):

@@ -23,33 +23,33 @@ struct Min {
   }
 };
 
-template <class T>
+template <class Combine, class T>
 struct Term {
   Pattern pattern;
   const Total* weight;
   i64 heads;
   const T* rows;
-};
+  unsigned width;
 
-template <class Combine, int N, class T>
-__device__ void add_term(Pack<Total, N>& totals, const Term<T>& term, i64 row, i64 column,
-                         i64 width) {
-  struct Message {
-    Pack<T, N> values;
-    Total weight;
-  };
-  const Weights weights(term.weight, term.heads, column, width);
-  fold<Combine>(
-      totals, term.pattern, row, column, width,
-      [&](i64 k, i64 source) {
-        return Message{load<N>(term.rows + source * width + column), weights[k]};
-      },
-      [&](const Message& message) {
+  template <int N>
+  __device__ void add(Totals<N>& totals, i64, unsigned column, i64 begin, int length) const {
+    struct Message {
+      Pack<T, N> values;
+      Total weight;
+    };
+    const Weights weights(weight, heads, begin, column, width);
+    sweep(
+        pattern.col, begin, length,
+        [&](int k, auto source) {
+          return Message{load<N>(row_at(rows + column, source, width)), weights[k]};
+        },
+        [&](const Message& message) {
 #pragma unroll
-        for (int i = 0; i < N; i++)
-          totals.at[i] = Combine::add(totals.at[i], message.weight, Total(message.values.at[i]));
-      });
-}
+          for (int i = 0; i < N; i++)
+            totals.at[i] = Combine::add(totals.at[i], message.weight, Total(message.values.at[i]));
+        });
+  }
+};
 
 // Only sums in float32 can be rounded to a narrower type.
 enum Rounding { NONE, TO_FLOAT16, TO_BFLOAT16 };
@@ -63,32 +63,42 @@ __device__ void store_as(i64 rounding, void* out, i64 element, const Pack<T, N>&
   store((T*)out + element, totals);
 }
 
+// The rows go to `out`, or to `inboxes` if there are any.
 template <class Combine, int N>
-__device__ void reduce(void* out, i64 rounding, i64 count, i64 width, const Total* start,
-                       const Total* divisor, const Total* bias, Term<Row> a, Term<Total> b) {
-  const i64 element = thread_number() * N, row = element / width, column = element - row * width;
-  if (row >= count) return;
-  Pack<Total, N> totals = start ? load<N>(start + element) : filled<N>(Combine::neutral());
-  add_term<Combine>(totals, a, row, column, width);
-  if (b.pattern.begins) add_term<Combine>(totals, b, row, column, width);
+__device__ void reduce(Run out, Runs inboxes, i64 shift, Span span, const Total* start,
+                       const Total* divisor, const Total* bias, Term<Combine, Row> a,
+                       Term<Combine, Total> b) {
+  reduce_rows<Combine, N>(
+      span, shift, a, b,
+      [&](i64 i, unsigned column) {
+        return start ? load<N>(start + i * span.width + column) : filled<N>(Combine::neutral());
+      },
+      [&](i64 i, unsigned column, Totals<N> totals) {
 #pragma unroll
-  for (int i = 0; i < N; i++) {
-    if (divisor) totals.at[i] /= divisor[row];
-    if (bias) totals.at[i] += bias[column + i];
-  }
-  if (Combine::extreme && a.pattern.is_empty(row) && b.pattern.is_empty(row)) totals = filled<N>(0);
-  store_as(rounding, out, element, totals);
+        for (int j = 0; j < N; j++) {
+          if (divisor) totals.at[j] /= divisor[i];
+          if (bias) totals.at[j] += bias[column + j];
+        }
+        const i64 row = span.first + i;
+        if (Combine::extreme && a.pattern.is_empty(row) && b.pattern.is_empty(row))
+          totals = filled<N>(0);
+        const Run run = inboxes.count ? inboxes.holding(i) : out;
+        store_as(run.rounding, run.address, (i - run.first) * span.width + column, totals);
+      });
 }
 
-#define REDUCE(name, Combine, N)                                                                \
-  extern "C" __global__ void name(                                                              \
-      void* out, i64 rounding, i64 count, i64 width, const Total* start, const Total* divisor,  \
-      const Total* bias, PATTERN_PARAMETERS(a), const Total* a_weight, i64 a_heads,             \
-      const Row* a_rows, PATTERN_PARAMETERS(b), const Total* b_weight, i64 b_heads,             \
-      const Total* b_rows) {                                                                    \
-    reduce<Combine, N>(out, rounding, count, width, start, divisor, bias,                       \
-                       {PATTERN(a), a_weight, a_heads, a_rows},                                 \
-                       {PATTERN(b), b_weight, b_heads, b_rows});                                \
+// The bounds allow 64 registers, or 96 for halves, whose threads have twice the columns. Left
+// alone, the compiler saves some by loading row after row.
+#define REDUCE(name, Combine, N)                                                                 \
+  extern "C" __global__ void __launch_bounds__(64, sizeof(Row) == 2 ? 10 : 16)                   \
+      name(char* out, i64 rounding, const Run* runs, i64 run_count, i64 shift, i64 first,        \
+           i64 count, i64 width, const Total* start, const Total* divisor, const Total* bias,    \
+           PATTERN_PARAMETERS(a), const Total* a_weight, i64 a_heads, const Row* a_rows,         \
+           PATTERN_PARAMETERS(b), const Total* b_weight, i64 b_heads, const Total* b_rows) {     \
+    const Span span{first, count, unsigned(width)};                                              \
+    reduce<Combine, N>({0, out, rounding}, {runs, run_count}, shift, span, start, divisor, bias, \
+                       {PATTERN(a), a_weight, a_heads, a_rows, span.width},                      \
+                       {PATTERN(b), b_weight, b_heads, b_rows, span.width});                     \
   }
 REDUCE(sum_packed, Sum, PACKED)
 REDUCE(sum_single, Sum, 1)

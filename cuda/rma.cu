@@ -13,6 +13,11 @@ __device__ inline i64 nanoseconds() {
 }
 #endif
 
+// Whether NVSHMEM's set-up got as far as its teams. Its status says "ready" before that.
+extern "C" __global__ void probe(i64* ready) {
+  if (!threadIdx.x) *ready = nvshmemi_device_state_d.sync_counter != nullptr;
+}
+
 // Completes the transfers that this PE has issued, for all lanes of the warp.
 __device__ inline void quiet_warp() {
   __syncwarp();
@@ -20,120 +25,82 @@ __device__ inline void quiet_warp() {
   __syncwarp();
 }
 
-// The last PE whose rows begin at or before `id`, which passes over those with none.
-__device__ inline int owner_of(i64 id, const i64* offsets, int size) {
-  int low = 0, high = size;
-  while (high - low > 1) {
-    const int middle = (low + high) / 2;
-    (offsets[middle] <= id ? low : high) = middle;
-  }
-  return low;
+// Rows in this PE's symmetric memory, for a peer that isn't mapped.
+struct Put {
+  char* target;
+  const char* source;
+  i64 bytes, pe;
+};
+
+// One warp, since it only hands requests to the network. A quiet or a barrier completes them.
+__device__ inline void start_puts(const Put* puts, i64 count) {
+  for (const Put* put = puts; put < puts + count; put++)
+    nvshmemx_putmem_nbi_block(put->target, put->source, put->bytes, put->pe);
 }
 
-// out[i] = the global row ids[i], or zeros for -1. Each peer has its rows in `window`.
-//
-// A warp takes WARP rows at a time, and each lane finds one of them. Rows of a peer that isn't
-// mapped pass through the warp's own part of `staging`, since a get must land in symmetric memory.
-template <class Word>
-__device__ void fetch(Word* out, const i64* ids, i64 count, i64 words, const i64* offsets, int rank,
-                      int size, const Word* own, const Word* window, Word* staging) {
-  const int lane = threadIdx.x % WARP;
-  const i64 warp = thread_number() / WARP, stride = (i64)gridDim.x * blockDim.x;
-  for (i64 first = warp * WARP; first < count; first += stride) {
-    const i64 id = first + lane < count ? ids[first + lane] : -1;
-    const int owner = id < 0 ? rank : owner_of(id, offsets, size);
-    const i64 place = (id - offsets[owner]) * words;
-    const Word* source = id < 0 ? nullptr : own + place;
-    if (owner != rank) source = (const Word*)nvshmem_ptr(window + place, owner);
+extern "C" __global__ void put(const Put* puts, i64 count) { start_puts(puts, count); }
 
-    const unsigned unmapped = __ballot_sync(ALL_LANES, id >= 0 && !source);
-    if (unmapped) {
-      Word* landing = staging + warp * WARP * words;
-      for (unsigned left = unmapped; left; left &= left - 1) {
-        const int row = __ffs(left) - 1;
-        const Word* remote = window + __shfl_sync(ALL_LANES, place, row);
-        nvshmemx_getmem_nbi_warp(landing + row * words, remote, words * sizeof(Word),
-                                 __shfl_sync(ALL_LANES, owner, row));
-      }
-      quiet_warp();
-      if (unmapped >> lane & 1) source = landing + lane * words;
-    }
+// What a PE and its host share about one peer, in pinned host memory.
+struct Report {
+  i64 gone;     // set by the host, to end a wait
+  i64 trouble;  // set by the device
+  i64 busy;     // in a PE's own report: which meeting it is in, as its signal; else 0
+};
+enum Trouble { FINE, LATE, IN_ANOTHER_EXCHANGE };
 
-    // The rows are one run of words to the warp, so narrow rows leave no lane idle.
-    const i64 run = smaller(WARP, count - first) * words;
-    for (i64 base = 0; base < run; base += BATCH * WARP) {
-      Word values[BATCH];
-#pragma unroll
-      for (int j = 0; j < BATCH; j++) {
-        const i64 at = smaller(base + j * WARP + lane, run - 1), row = at / words;
-        const Word* from = (const Word*)__shfl_sync(ALL_LANES, (i64)source, (int)row);
-        // Past L1, which may still hold what an earlier get left in `staging`.
-        values[j] = from ? __ldcg(from + (at - row * words)) : Word{};
-      }
-#pragma unroll
-      for (int j = 0; j < BATCH; j++)
-        if (const i64 at = base + j * WARP + lane; at < run)
-          __stcs(out + first * words + at, values[j]);
-    }
-    __syncwarp();
-  }
-}
+// A signal is the number of the meeting, and then the tag of the exchange.
+constexpr int TAG_BITS = 16;
 
-#define FETCH(BYTES, Word)                                                                      \
-  extern "C" __global__ void fetch_##BYTES(Word* out, const i64* ids, i64 count, i64 words,     \
-                                           const i64* offsets, i64 rank, i64 size,              \
-                                           const Word* own, const Word* window, Word* staging) {\
-    fetch(out, ids, count, words, offsets, rank, size, own, window, staging);                   \
-  }
-FOR_EACH_WORD(FETCH)
-
-// Sends symmetric memory to a peer that isn't mapped, a chunk per block. The next meeting or
-// barrier completes it.
-extern "C" __global__ void put(char* target, const char* source, i64 bytes, i64 chunk, i64 pe) {
-  const i64 at = blockIdx.x * chunk;
-  nvshmemx_putmem_nbi_block(target + at, source + at, smaller(chunk, bytes - at), pe);
-}
-
-__device__ inline bool arrives(uint64_t* cell, i64 count, i64 patience_ns,
-                               const volatile i64* gone) {
-  const i64 began = nanoseconds();
-  for (unsigned spins = 1; !nvshmem_uint64_test(cell, NVSHMEM_CMP_GE, count); spins++) {
+__device__ inline Trouble await(uint64_t* cell, uint64_t signal, i64 deadline_ns,
+                                const volatile i64* gone) {
+  const auto arrived = [&] {
+    return nvshmem_uint64_test(cell, NVSHMEM_CMP_GE, signal >> TAG_BITS << TAG_BITS);
+  };
+  for (unsigned spins = 1; !arrived(); spins++) {
     // `gone` is across the bus, so look rarely. A peer may signal and then leave.
-    if (spins % 256 == 0 && (*gone || nanoseconds() - began > patience_ns))
-      return nvshmem_uint64_test(cell, NVSHMEM_CMP_GE, count);
+    if (spins % 256 == 0 && (*gone || nanoseconds() > deadline_ns) && !arrived()) return LATE;
     __nanosleep(50);
   }
-  return true;
+  return *(volatile uint64_t*)cell == signal ? FINE : IN_ANOTHER_EXCHANGE;
 }
 
-// One warp. Tells every peer that this stream has reached meeting `count`, with all its writes
-// and puts complete, and waits to hear the same from each.
+// The symmetric state of the meetings. It is on the device so that a CUDA graph can replay them.
+struct Cells {
+  uint64_t meetings, failed;
+  uint64_t signals[1];  // two per PE, used in turn, since a peer can be one meeting ahead
+};
+
+// One warp. Starts the puts, tells every peer that this stream has reached the meeting with all
+// its writes and puts complete, and waits to hear the same from each.
 //
-// `cells` is symmetric: a counter per PE, then whether a meeting has failed. `gone` and `late` are
-// host memory with a word per PE: the host sets the first to end a wait, and reads the second.
-// From the first failure on, nothing is signalled or awaited, and the rows that the meeting was to
+// From the first failure on, nothing is sent or awaited, and the rows that the meeting was to
 // deliver are filled with NaN so that they can't pass for a result.
-extern "C" __global__ void meet(uint64_t* cells, i64 rank, i64 size, i64 count, i64 patience_ns,
-                                const volatile i64* gone, volatile i64* late,
+extern "C" __global__ void meet(Cells* cells, i64 rank, i64 size, i64 tag, i64 patience_ns,
+                                volatile Report* reports, const Put* puts, i64 put_count,
                                 unsigned char* delivered, i64 bytes) {
   const int lane = threadIdx.x;
-  bool failed = cells[size];
+  const uint64_t number = cells->meetings + 1, signal = number << TAG_BITS | tag;
+  uint64_t* signals = cells->signals + number % 2 * size;
+  bool failed = cells->failed;
   if (!failed) {
+    if (lane == 0) reports[rank].busy = signal;
+    start_puts(puts, put_count);
     quiet_warp();
     for (int peer = lane; peer < size; peer += WARP)
-      if (peer != rank) nvshmemx_signal_op(cells + rank, count, NVSHMEM_SIGNAL_SET, peer);
+      if (peer != rank) nvshmemx_signal_op(signals + rank, signal, NVSHMEM_SIGNAL_SET, peer);
     __syncwarp();
+    const i64 deadline_ns = nanoseconds() + patience_ns;
     for (int peer = lane; peer < size; peer += WARP) {
-      if (peer != rank && !arrives(cells + peer, count, patience_ns, gone + peer)) {
-        late[peer] = 1;
+      if (peer == rank) continue;
+      if (const Trouble trouble = await(signals + peer, signal, deadline_ns, &reports[peer].gone)) {
+        reports[peer].trouble = trouble;
         failed = true;
       }
     }
   }
-  if (__ballot_sync(ALL_LANES, failed)) {
-    if (lane == 0) cells[size] = 1;
+  failed = __ballot_sync(ALL_LANES, failed);
+  if (!failed) quiet_warp();  // after the last meeting, a signal in flight would end with the process
+  if (lane == 0) cells->meetings = number, cells->failed = failed, reports[rank].busy = 0;
+  if (failed)
     for (i64 at = lane; at < bytes; at += WARP) delivered[at] = 0xff;
-  } else {
-    quiet_warp();  // this may be the last meeting, and a signal in flight would end with the process
-  }
 }

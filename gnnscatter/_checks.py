@@ -40,7 +40,10 @@ def check_index(name: str, value: object) -> Tensor:
 
 
 def check_range(name: str, index: Tensor, low: int, high: int, fix: str) -> None:
-    if index.numel() and (index.min().item() < low or index.max().item() >= high):
+    if not index.numel():
+        return
+    least, most = torch.stack([index.min(), index.max()]).tolist()  # one wait for a GPU
+    if least < low or most >= high:
         index = index.long()
         place = ((index < low) | (index >= high)).nonzero()[0].tolist()
         raise IndexError(

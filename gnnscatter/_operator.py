@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from ._shortcut import Shortcuts
-from ._stages import Copy, Sum
+from ._stages import Copy, Mixed, Stage
+from ._streams import HomeStream
 from .control import Header, header, operation
 from .kernels import ACCUMULATOR, Combine, Term, is_plain, kernels_for
 from .mesh import Mesh
@@ -25,14 +26,18 @@ from .transport._interface import Outgoing, Unavailable
 
 
 class Finish(NamedTuple):
-    """How a Sum stage combines, and what it folds into its last pass."""
+    """How a Sum stage combines, and what it folds into its last pass.
+
+    With `widen`, the result has the accumulator's type, and so its gradient travels in that type.
+    """
 
     combine: Combine = "sum"
     divisor: Tensor | None = None
     bias: Tensor | None = None
+    widen: bool = False
 
 
-PLAIN = Finish()
+PLAIN, WIDENED = Finish(), Finish(widen=True)
 _ENTRIES_PER_PASS = 4096  # what one more kernel call costs
 
 
@@ -53,7 +58,7 @@ class Operator(abc.ABC):
         self._shortcuts = Shortcuts()
 
     @abc.abstractmethod
-    def stage(self, transposed: bool) -> Copy | Sum:
+    def stage(self, transposed: bool, dtype: torch.dtype) -> Stage:
         """Not collective, so an operator may build a stage on first use."""
 
     def apply(
@@ -71,22 +76,24 @@ class Operator(abc.ABC):
             return _attach(x, None, (y, self, op, transposed, None, number)) if grad else y
         y = self.start(op, x, transposed, finish, origin)()
         call = _header(op, self.number, "sum", False, x.dtype, tuple(x.shape[1:]), grad)
-        self._shortcuts.note(key, courier, call, self.stage(transposed), x, y)
+        self._shortcuts.note(key, courier, call, self.stage(transposed, x.dtype), x, y)
         return y
 
     def start(
         self, op: str, x: Tensor, transposed: bool, finish: Finish = PLAIN, origin: int = 0
     ) -> Callable[[], Tensor]:
         """Collective. Send this rank's rows; the function returned completes `apply`."""
-        courier, stage = self.mesh._courier, self.stage(transposed)
+        courier, stage = self.mesh._courier, self.stage(transposed, x.dtype)
         group, route, kernels = courier.group, stage.route, self._kernels
-        combine, divisor, bias = finish
+        combine, divisor, bias, widen = finish
         recording = torch.is_grad_enabled()
         grad = recording and x.requires_grad
         shape = tuple(x.shape)[1:]
         rows = x if is_plain(x) else _packed(x)
         call = _header(op, self.number, combine, divisor is not None, x.dtype, shape, grad)
         number = group.agree(call, origin)
+        courier.streams.follow()
+        home = HomeStream(group.device)
         travels = route.largest_inbox > 0 and 0 not in shape
         overlap = travels and courier.transport.overlaps
         result: list[Tensor] = []
@@ -100,9 +107,13 @@ class Operator(abc.ABC):
             group.links.abandon(op, error)
             raise
 
+        def receive() -> Tensor:
+            y = complete(courier.transport.wait() if travels else None)
+            return y.to(ACCUMULATOR[y.dtype]) if widen else y
+
         def settle() -> None:
             group.unfinished = None
-            result.append(complete(courier.transport.wait() if travels else None))
+            result.append(home.run(receive))
 
         def wait() -> Tensor:
             if group.unfinished is settle:
@@ -121,7 +132,7 @@ def _packed(x: Tensor) -> Tensor:
     return kernels_for(x.device).empty(x.shape, x.dtype, x.device).copy_(x.detach())
 
 
-def _outgoing(kernels: Any, stage: Copy | Sum, x: Tensor, shape: tuple, how: Combine) -> Outgoing:
+def _outgoing(kernels: Any, stage: Stage, x: Tensor, shape: tuple, how: Combine) -> Outgoing:
     if isinstance(stage, Copy):
         served = stage.served
 
@@ -133,13 +144,37 @@ def _outgoing(kernels: Any, stage: Copy | Sum, x: Tensor, shape: tuple, how: Com
 
         return Outgoing(x.dtype, shape, pick)
     terms = [Term(*stage.send, x)]
+    if isinstance(stage, Mixed):
+        return Outgoing(x.dtype, shape, functools.partial(_write_mixed, kernels, stage, terms))
     return Outgoing(
         ACCUMULATOR[x.dtype], shape, lambda out, first: kernels.reduce(out, terms, how, first=first)
     )
 
 
+def _as_float32(halves: Tensor) -> Tensor:
+    """Each pair of rows as one row."""
+    return halves.view(-1).view(torch.float32).view(len(halves) // 2, *halves.shape[1:])
+
+
+def _write_mixed(kernels: Any, stage: Mixed, terms: list[Term], out: Any, first: int) -> None:
+    if not isinstance(out, Tensor):  # all peers' inboxes, which know the type of each part
+        return kernels.reduce(out, terms)
+    for part in stage.route._parts:
+        size = part.rows * (1 + part.wide)
+        low, high = max(part.place, first), min(part.place + size, first + len(out))
+        if low >= high:
+            continue
+        target = out[low - first : high - first]
+        # A user's transport may cut the outbox anywhere, even through a float32 row.
+        direct = high - low == size and target.data_ptr() % 4 == target.storage_offset() % 2 == 0
+        rows = target if direct else out.new_empty(size, *out.shape[1:])
+        kernels.reduce(_as_float32(rows) if part.wide else rows, terms, first=part.first)
+        if not direct:
+            target.copy_(rows[low - part.place : high - part.place])
+
+
 def _local(
-    kernels: Any, stage: Copy | Sum, x: Tensor, shape: tuple, finish: Finish, overlap: bool
+    kernels: Any, stage: Stage, x: Tensor, shape: tuple, finish: Finish, overlap: bool
 ) -> Callable[[Tensor | None], Tensor]:
     """Do what needs no inbox, and return the rest as a function of the inbox."""
     if isinstance(stage, Copy):
@@ -150,23 +185,29 @@ def _local(
             return out
 
         return copy
-    (combine, divisor, bias), total = finish, ACCUMULATOR[x.dtype]
+    (combine, divisor, bias, _), total = finish, ACCUMULATOR[x.dtype]
     out = kernels.empty((stage.own.csr.rows, *shape), x.dtype, x.device)
     terms, start = [Term(*stage.own, x)], None
-    # Both ways add a row's own entries first and its remote ones after, so their bits are equal.
-    # With many remote entries two passes pay anyway: each reads from half as much memory, and the
-    # first fills the time in which a slower rank finishes its outbox.
-    many = (
-        total is x.dtype and stage.remote.csr.entries > 2 * stage.own.csr.rows + _ENTRIES_PER_PASS
-    )
-    if (overlap or many) and combine == "sum" and stage.route.inbox_rows:
+    if isinstance(stage, Mixed):
+        two_passes = stage.copies.csr.entries > 0  # a kernel takes two terms at most
+    else:
+        # Both ways add a row's own entries first and its remote ones after, so their bits are
+        # equal. With many remote entries two passes pay anyway: each reads from half as much
+        # memory, and the first fills the time in which a slower rank finishes its outbox.
+        many = stage.remote.csr.entries > 2 * stage.own.csr.rows + _ENTRIES_PER_PASS
+        two_passes = many and total is x.dtype
+    if (overlap or two_passes) and combine == "sum" and stage.route.inbox_rows and 0 not in shape:
         start = out if total is x.dtype else kernels.empty(out.shape, total, x.device)
         kernels.reduce(start, terms)
         terms = []
 
     def reduce(inbox: Tensor | None) -> Tensor:
         if inbox is not None and stage.route.inbox_rows:
-            terms.append(Term(*stage.remote, inbox))
+            if not isinstance(stage, Mixed):
+                terms.append(Term(*stage.remote, inbox))
+            else:
+                parts = Term(*stage.copies, inbox), Term(*stage.sums, _as_float32(inbox))
+                terms.extend(part for part in parts if part.csr.entries)
         kernels.reduce(out, terms, combine, start=start, divisor=divisor, bias=bias)
         return out
 
@@ -202,7 +243,9 @@ def _backward_of(op: str) -> Callable[..., Tensor]:
         if by is None:
             return operator.apply(name, grad, not transposed, PLAIN, origin)
         shares = grad / by.view(-1, *[1] * (grad.dim() - 1))
-        if isinstance(operator.stage(not transposed), Copy):  # nothing is summed: round at once
+        if isinstance(
+            operator.stage(not transposed, grad.dtype), Copy
+        ):  # nothing is summed: round at once
             shares = shares.to(grad.dtype)
         return operator.apply(name, shares, not transposed, PLAIN, origin).to(grad.dtype)
 

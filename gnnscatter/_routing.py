@@ -16,7 +16,8 @@ from .transport import Route
 
 
 def owners_of(ids: Tensor, partition: Partition) -> Tensor:
-    return torch.bucketize(ids, ids.new_tensor(partition.offsets[1:]), right=True)
+    ends = kernels_for(ids.device).upload(partition.offsets[1:], ids.device)
+    return torch.bucketize(ids, ends, right=True)
 
 
 class Gather(Operator):
@@ -24,6 +25,7 @@ class Gather(Operator):
 
     `slots` numbers this rank's own rows first, then the remote rows that it wants. `wanted` gives
     those by their place on their owner, ordered by owner; `served` gives the rows that others want.
+    Of the slots, `padding` are -1 and `own_entries` name own rows.
     """
 
     def __init__(
@@ -35,10 +37,13 @@ class Gather(Operator):
         served: Tensor,
         wanted: Tensor,
         own_rows: int,
+        own_entries: int,
+        padding: int,
     ) -> None:
         super().__init__(mesh, number)
         self.routes, self.slots, self.served, self.wanted = routes, slots, served, wanted
         self.own_rows, self.all_rows = own_rows, own_rows + len(wanted)
+        self.own_entries, self.padding = own_entries, padding
         self._gather = Copy(routes[0], served, slots)
 
     @classmethod
@@ -46,43 +51,46 @@ class Gather(Operator):
         """Collective, after `agree`. `ids` are int64 global rows, or -1."""
         group = mesh._graph
         first, last = partition.offsets[group.rank : group.rank + 2]
-        remote = (((ids < first) & (ids >= 0)) | (ids >= last)).nonzero().view(-1)
-        wanted, places = kernels_for(ids.device).distinct(ids[remote])
-        slots = (ids - first).clamp_(min=-1).to(index_dtype(last - first + len(wanted)))
-        slots[remote] = places.add_(last - first).to(slots.dtype)
-        offsets = ids.new_tensor(partition.offsets)
-        receives = torch.searchsorted(wanted, offsets).diff()
-        wanted -= offsets[:-1].repeat_interleave(receives)
+        kernels, own = kernels_for(ids.device), last - first
+        remote, places, wanted, receives, padding = kernels.find_remote(
+            ids, partition.offsets, group.rank
+        )
+        slots = (ids - first).clamp_(min=-1).to(index_dtype(own + len(wanted)))
+        slots[remote] = places.add_(own).to(slots.dtype)
+        offsets, counts = kernels.upload((partition.offsets[:-1], receives), ids.device)
+        wanted -= offsets.repeat_interleave(counts, output_size=len(wanted))
         wanted = wanted.to(index_dtype(max(partition.sizes)))
-        routes = Route._negotiate(group, receives.tolist())
+        routes = Route._negotiate(group, receives)
         served = wanted
         if routes[0].largest_inbox:
             served = group.all_to_all(wanted, routes[0].receives, routes[0].sends)
-        return cls(mesh, number, routes, slots, served, wanted, last - first)
+        own_entries = len(ids) - len(remote) - padding
+        return cls(mesh, number, routes, slots, served, wanted, own, own_entries, padding)
 
-    def stage(self, transposed: bool) -> Copy | Sum:
+    def stage(self, transposed: bool, dtype: torch.dtype) -> Copy | Sum:
         return self._scatter if transposed else self._gather
 
     @functools.cached_property
     def halo(self) -> Gather:
         """The same exchange, giving every slot once: own rows, then the wanted ones."""
         slots = torch.arange(self.all_rows, dtype=self.slots.dtype, device=self.slots.device)
+        own = self.own_rows
         return Gather(
-            self.mesh, -self.number, self.routes, slots, self.served, self.wanted, self.own_rows
+            self.mesh, -self.number, self.routes, slots, self.served, self.wanted, own, own, 0
         )
 
     @functools.cached_property
     def by_slot(self) -> Csr:
         """For each slot, the places of the index that name it."""
-        return self._kernels.group(self.slots, self.all_rows)
+        return self._kernels.group(self.slots, self.all_rows, self.padding)
 
     @functools.cached_property
     def _scatter(self) -> Sum:
         ptr, col, own = self.by_slot.ptr, self.by_slot.col, self.own_rows
-        split = int(ptr[own])
+        split = self.own_entries
         return Sum(
             self.routes[1],
             send=Sparse(Csr(ptr[own:] - split, col[split:])),
             own=Sparse(Csr(ptr[: own + 1], col[:split])),
-            remote=Sparse(self._kernels.group(self.served, own)),
+            remote=Sparse(self._kernels.group(self.served, own, 0)),
         )

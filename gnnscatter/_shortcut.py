@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor
 
-from ._stages import Copy, Sum
+from ._stages import Copy, Mixed, Stage, Sum
 from .control import Header, count_sent
 from .kernels import ACCUMULATOR, Term
 from .transport._courier import Courier
@@ -73,10 +73,12 @@ class Shortcuts(dict[tuple, Shortcut | None]):
     """One operator's. A call that has run once has None, since most never come again."""
 
     def note(
-        self, key: tuple, courier: Courier, call: Header, stage: Copy | Sum, x: Tensor, y: Tensor
+        self, key: tuple, courier: Courier, call: Header, stage: Stage, x: Tensor, y: Tensor
     ) -> None:
         """Take note of an exchange that has just run. Not collective."""
-        if courier.backend != "shm" or not stage.route.largest_inbox or not _is_small(stage, x, y):
+        if courier.backend != "shm" or isinstance(stage, Mixed):
+            return
+        if not stage.route.largest_inbox or not _is_small(stage, x, y):
             return
         if key in self:
             self[key] = Shortcut(cast("ShmTransport", courier.transport), call, stage, x, y)

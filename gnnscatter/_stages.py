@@ -1,4 +1,4 @@
-"""The two forms that one direction of a distributed linear map takes."""
+"""The forms that one direction of a distributed linear map takes."""
 
 from typing import NamedTuple
 
@@ -28,3 +28,20 @@ class Sum(NamedTuple):
     send: Sparse
     own: Sparse
     remote: Sparse
+
+
+class Mixed(NamedTuple):
+    """A Sum of halves. Outbox rows that copy a row of `x` travel as halves, and sums as float32.
+
+    The route counts rows of halves, of which a sum takes two. `copies` reads the inbox as halves,
+    and `sums` reads it as float32.
+    """
+
+    route: Route
+    send: Sparse
+    own: Sparse
+    copies: Sparse
+    sums: Sparse
+
+
+Stage = Copy | Sum | Mixed

@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ._checks import check_choice
 from .control import Group, Links, Profile, World, header
 from .control._connect import connect, gather_objects, joining, network, unused_store
+from .control._group import abort_nccl_after_failure
 from .errors import CollectiveMismatch
 from .transport._courier import Courier
 from .transport._interface import Unavailable
@@ -100,7 +101,7 @@ def init(
     seconds = max(timeout, _START_SECONDS)
     patience = timedelta(seconds=seconds)
     with contextlib.ExitStack() as cleanup:
-        if not dist.is_initialized():
+        if own_default := not dist.is_initialized():
             with joining():
                 store, rank, size = _rendezvous(os.environ.get("MASTER_PORT"))
                 store = unused_store(store, rank, size, seconds)
@@ -121,6 +122,8 @@ def init(
         columns = _agreed_graph_size(problems, asked)
         links = Links(rank, connect(everyone, networks, seconds), seconds)
         cleanup.callback(links.close)
+        if own_default:
+            cleanup.callback(abort_nccl_after_failure, dist.group.WORLD, links)
 
         library = _WITH_NCCL if len(set(cards) - {None}) == size else "gloo"
         grid = torch.arange(size, device="cpu").view(-1, columns)

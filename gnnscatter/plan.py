@@ -8,7 +8,7 @@ from torch import Tensor
 from ._checks import check_choice, check_index, check_partition, check_range
 from ._routing import Gather, owners_of
 from .control import header, operation
-from .kernels import ACCUMULATOR, plain
+from .kernels import ACCUMULATOR, kernels_for, plain
 from .mesh import Mesh, _mesh
 from .partition import Partition
 
@@ -95,7 +95,8 @@ def _checked_ids(index: Tensor, total: int, out_of_range: str) -> Tensor:
 def _flattened(ids: Tensor, partition: Partition) -> tuple[Tensor, Partition]:
     """Number the rows as they lie in each rank's `[B, rows]`, so a batch needs no copy."""
     samples, owner = len(ids), owners_of(ids, partition).clamp_(max=len(partition.sizes) - 1)
-    first, size = ids.new_tensor(partition.offsets)[owner], ids.new_tensor(partition.sizes)[owner]
+    ranges = kernels_for(ids.device).upload((partition.offsets[:-1], partition.sizes), ids.device)
+    first, size = ranges[:, owner]
     sample = torch.arange(samples, device=ids.device)[:, None]
     flat = (first * (samples - 1) + sample * size + ids).masked_fill_(ids < 0, -1)
     return flat.view(-1), Partition(rows * samples for rows in partition.sizes)

@@ -29,6 +29,24 @@ def aggregate(x, edges, size, weight=None, reduce="sum"):
     return scatter(messages, edges[1], size, reduce)
 
 
+def dropout(x, p, ids, offset, seed, step):
+    """The mask that checkpoints rely on, in Python's integers."""
+
+    def kept(row_id, column):
+        key = row_id * 0x9E3779B97F4A7C15 + seed * 0x2545F4914F6CDD1D + step * 0x5851F42D4C957F2D
+        key = (key + offset) % 2**64
+        key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        key = (key ^ key >> 27) * 0x94D049BB133111EB % 2**64
+        key ^= key >> 31
+        bits = (key + column * 0x9E3779B9) % 2**32
+        bits = (bits ^ bits >> 16) * 0x7FEB352D % 2**32 ^ key >> 32
+        return (bits ^ bits >> 15) * 0x846CA68B % 2**32 ^ 2**31 >= p * 2**32
+
+    mask = [[kept(i, column) for column in range(x.shape[1:].numel())] for i in ids.tolist()]
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (wide * torch.tensor(mask).view(x.shape) * (1 / (1 - p))).to(x.dtype)
+
+
 def part(mesh, sizes, dim=0):
     """A function from a whole tensor to this rank's rows of it."""
     return lambda whole: whole.split(list(sizes), dim)[mesh.graph_rank].to(mesh.device)

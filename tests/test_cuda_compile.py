@@ -15,11 +15,13 @@ from gnnscatter.kernels.cuda import _compile
 from gnnscatter.transport._requirements import lacks_nvshmem
 
 WORDS, SHAPES = (1, 2, 4, 8, 16), ("packed", "single")
+FLOATS = ("float64", "float32", "bfloat16", "float16")
 KERNELS = {
-    "gather.cu": {f"gather_{size}" for size in WORDS},
+    "gather.cu": {f"{op}_{size}" for op in ("gather", "send", "fetch") for size in WORDS},
     "reduce.cu": {f"{how}_{shape}" for how in ("sum", "max", "min") for shape in SHAPES},
     "edges.cu": {f"{op}_{shape}" for op in ("dot", "tied_dot", "tied_sum") for shape in SHAPES},
-    "rma.cu": {"meet", "put", *(f"fetch_{size}" for size in WORDS)},
+    "dropout.cu": {f"dropout_{dtype}_{shape}" for dtype in FLOATS for shape in SHAPES},
+    "rma.cu": {"meet", "probe", "put"},
 }
 
 

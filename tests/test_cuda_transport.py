@@ -37,8 +37,8 @@ def conform(mesh):
 @pytest.mark.parametrize(("size", "mapped"), ARRANGEMENTS)
 def test_conformance(emulated, size, mapped, shared_card):
     kernels, calls = emulated.run(conform, size, machine=Machine(mapped, shared_card))[0]
-    assert ("fetch" in kernels) == (size > 1)
-    assert ("put" in kernels) == (mapped != "all")
+    assert ("fetch" in kernels) == (size > 1 and mapped == "all")
+    assert ("put" in kernels) == (mapped != "all" and shared_card)
     assert ("meet" in kernels) == (size > 1 and not shared_card)
     assert ("nvshmem.bindings.barrier_all_on_stream" in calls) == (size > 1 and shared_card)
 

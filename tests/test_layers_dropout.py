@@ -2,11 +2,12 @@ import copy
 
 import pytest
 import torch
+from reference import dropout as plain_dropout
 from torch.testing import assert_close
 
 import gnnscatter as gs
-from gnnscatter.kernels._masks import plain_drop, row_keys
-from gnnscatter.kernels.cpu._dropout import fused_drop
+from gnnscatter.kernels import cpu
+from gnnscatter.kernels._masks import KeyOrigin
 
 NODES, WIDTH = 300, 37
 
@@ -84,7 +85,8 @@ def test_gradients_resuming_and_forms(pool):
 
 
 @pytest.mark.parametrize("shape", [(50, 77), (9,), (0, 3)])
-def test_the_cpu_kernel_and_plain_torch_give_one_mask(shape):
-    keys = row_keys(torch.tensor(-5), torch.arange(shape[0]) * 2**33)
-    arguments = (torch.rand(shape), keys, 2**29, torch.tensor(1.5))
-    assert torch.equal(fused_drop(*arguments), plain_drop(*arguments))
+def test_the_cpu_kernel_and_a_plain_loop_give_one_mask(shape):
+    x, ids = torch.rand(shape), torch.arange(shape[0]) * 2**33
+    out, keys = torch.empty_like(x), torch.empty_like(ids)
+    cpu.dropout(out, x, 0.625, keys, KeyOrigin(ids, -5, torch.tensor(2**62), torch.tensor(7)))
+    assert torch.equal(out, plain_dropout(x, 0.625, ids, -5, 2**62, 7))

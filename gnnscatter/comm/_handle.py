@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from .._streams import HomeStream
 from ..control import operation
+from ..mesh import _mesh
 
 
 class Handle:
@@ -12,9 +14,16 @@ class Handle:
     def __init__(self, finish: Callable[[], Any], op: str) -> None:
         self._finish: Callable[[], Any] | None = operation(op, calls=0)(finish)
         self._result = None
+        self._home = HomeStream(_mesh().device)
 
     def wait(self) -> Any:
-        """The operation's result. Every rank that started it waits for it; twice is harmless."""
+        """The operation's result. Every rank that started it waits for it; twice is harmless.
+
+        On a GPU, the result is ready for the stream that is current here.
+        """
+        return self._home.run(self._complete)
+
+    def _complete(self) -> Any:
         if self._finish is not None:
             self._result, self._finish = self._finish(), None
         return self._result

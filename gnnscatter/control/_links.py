@@ -144,11 +144,15 @@ class Links:
             self._poll(NAP_SECONDS)
         self.fail(RankFailure(f"rank {self.rank} lost {name_ranks(peers)} in {op}: {error}"[:2000]))
 
+    def broken(self) -> bool:
+        """Whether the job has failed, or a rank has died though no call has raised it yet."""
+        return self.failure is not None or bool(self._died)
+
     def leave(self, linger: bool) -> None:
         """Leave the job. With `linger`, stay until the others leave too, so none loses data."""
         self._tell_all("left", None)
         deadline = time.monotonic() + self.timeout
-        while linger and self.failure is None and not self._died:
+        while linger and not self.broken():
             if self._left >= self._sockets.keys() or time.monotonic() > deadline:
                 break
             self._poll(NAP_SECONDS)

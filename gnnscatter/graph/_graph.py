@@ -172,6 +172,7 @@ class DistGraph:
         # Edges are sorted by destination, so this pattern's entries are the edges in order.
         self._incoming = Csr(by_target.ptr, self.src._gather.slots)
         self._matrices: dict[Hashable, Matrix] = {}
+        self._in_degrees: dict[torch.dtype, Tensor] = {}
 
     def _sides(self, side: str | None) -> list[Nodes]:
         if side is not None:

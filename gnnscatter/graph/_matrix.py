@@ -7,11 +7,12 @@ from torch import Tensor
 
 from .._operator import Operator
 from .._routing import Gather
-from .._stages import Sparse, Sum
+from .._stages import Sparse, Stage, Sum
 from ..control import header, operation
-from ..kernels import Csr, Term, index_dtype, kernels_for
+from ..kernels import ACCUMULATOR, Csr, Term, index_dtype, kernels_for
 from ..transport import Route
 from ._cover import travelling_sources
+from ._halves import HalvesRoute
 
 
 def _owner_of_wanted(src: Gather) -> Tensor:
@@ -79,7 +80,13 @@ class Matrix(Operator):
         dtype = None if weight is None else weight.dtype
         call = header("planning an aggregation", graph=src.number, weights=dtype)
         super().__init__(src.mesh, group.agree(call))
-        route, reverse, send, remote = self._crossing(src, dst, pulled, weight)
+        route, reverse, send, remote, pushed = self._crossing(src, dst, pulled, weight)
+        # The transpose of a partial sum is a copy, and the other way round.
+        copied = [rows - sums for rows, sums in zip(route.sends, group.swap(pushed), strict=True)]
+        self._halves = (
+            HalvesRoute(group, route, pushed, sums_first=True),
+            HalvesRoute(group, reverse, copied, sums_first=False),
+        )
         rows, cols = dst.slots.masked_fill(src.slots >= src.own_rows, -1), src.slots
         if diagonal is not None and weight is not None:
             nodes = torch.arange(dst.own_rows, dtype=rows.dtype, device=rows.device)
@@ -97,16 +104,18 @@ class Matrix(Operator):
             remote=_transposed(remote, dst.own_rows),
         )
 
-    def stage(self, transposed: bool) -> Sum:
-        return self._backward if transposed else self._forward
+    def stage(self, transposed: bool, dtype: torch.dtype) -> Stage:
+        stage = self._backward if transposed else self._forward
+        return stage if ACCUMULATOR[dtype] is dtype else self._halves[transposed].stage(stage)
 
     def _crossing(
         self, src: Gather, dst: Gather, pulled: Tensor, weight: Tensor | None
-    ) -> tuple[Route, Route, Sparse, Sparse]:
+    ) -> tuple[Route, Route, Sparse, Sparse, list[int]]:
         """Collective. Split the edges from other ranks into the sender's matrix and our own.
 
         An inbox row is a pulled source or a pushed destination. The side that holds its edges
-        gets their weights, and the other side a single entry of 1.
+        gets their weights, and the other side a single entry of 1. Each peer's pushed rows come
+        first, and the last result counts them.
         """
         group, nodes = self.mesh._graph, dst.own_rows
         edges = (src.slots >= src.own_rows).nonzero().view(-1)
@@ -144,4 +153,5 @@ class Matrix(Operator):
             for part in (cols.to(src.wanted.dtype), *values)
         )
         ptr = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-        return route, reverse, Sparse(Csr(ptr, cols), *values), remote
+        pushed = torch.bincount(peer[node < nodes], minlength=group.size).tolist()
+        return route, reverse, Sparse(Csr(ptr, cols), *values), remote, pushed

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from ._masks import KeyOrigin
 
 Combine = Literal["sum", "max", "min"]
 
@@ -86,6 +88,16 @@ class Ties(NamedTuple):
     y: Tensor
 
 
+class Remote(NamedTuple):
+    """The entries of an index that name other ranks' rows. All tensors are int64."""
+
+    entries: Tensor  # their positions in the index, in any order
+    places: Tensor  # the place of each one's row in `wanted`
+    wanted: Tensor  # the distinct rows, in ascending order
+    per_rank: list[int]  # how many of those each rank owns
+    padding: int  # how many entries of the index are -1
+
+
 class Kernels(Protocol):
     """Every tensor `is_plain` and is on one device; rows are `[count, ...]`, read as flat rows.
 
@@ -94,6 +106,9 @@ class Kernels(Protocol):
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Uninitialised memory that no live tensor shares."""
+
+    def upload(self, values: Any, device: torch.device) -> Tensor:
+        """Python's integers, in lists or tuples, as an int64 tensor. The host does not wait."""
 
     def gather(self, out: Tensor, slots: Tensor, rows: Tensor, more: Tensor | None = None) -> None:
         """`out[i] = cat([rows, more])[slots[i]]`, or zeros where `slots[i]` is -1. Any dtype."""
@@ -130,8 +145,22 @@ class Kernels(Protocol):
         One type, float32 or float64. With `ties`, only marked elements count.
         """
 
-    def group(self, keys: Tensor, count: int) -> Csr:
-        """Row k lists, in ascending order, the positions where `keys` is k. -1 is left out."""
+    def dropout(
+        self, out: Tensor, x: Tensor, p: float, keys: Tensor, origin: KeyOrigin | None
+    ) -> None:
+        """`out = x`, with each element zeroed with probability p and the others scaled up.
+
+        `keys` has an int64 per row, which decides its mask. With `origin`, they are filled first.
+        """
+
+    def group(self, keys: Tensor, count: int, left_out: int | None = None) -> Csr:
+        """Row k lists, in ascending order, the positions where `keys` is k. -1 is left out.
+
+        `left_out` is the number of those, if the caller knows it.
+        """
+
+    def find_remote(self, ids: Tensor, offsets: tuple[int, ...], rank: int) -> Remote:
+        """`ids` are int64 rows or -1, and rank r owns the rows `offsets[r]` to `offsets[r + 1]`."""
 
     def distinct(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The distinct ids in ascending order, and the place of each id among them; int64."""

@@ -11,15 +11,14 @@ from torch import Tensor, nn
 from .._checks import check_count, check_index, check_rows
 from ..control import operation
 from ..graph import DistGraph
-from ..kernels import ACCUMULATOR, plain
-from ..kernels._masks import drop, row_keys
+from ..kernels import kernels_for, plain
+from ..kernels._masks import PER_STEP, KeyOrigin
 from ..mesh import _mesh
 from ..ops._rows import Rows, rows_back, rows_first, unwrap
 from ..tensor import DistTensor
 from ._recompute import recomputing
 
-# Arbitrary odd multipliers. Changing one changes the masks of a resumed run.
-_PER_SEED, _PER_STEP, _PER_REPLICA = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85
+_PER_REPLICA = 0x369DEA0F31A53F85  # arbitrary and odd; changing it changes a resumed run's masks
 _MOST_CALLS_IN_FLIGHT = 1 << 14
 
 
@@ -76,17 +75,19 @@ class Dropout(nn.Module):
         if ids is None:
             offsets = (x if isinstance(x, DistTensor) else DistTensor(x, dim=dim)).partition.offsets
             ids = torch.arange(*offsets[mesh.graph_rank : mesh.graph_rank + 2], device=mesh.device)
-        replica = mesh.data_rank * _PER_REPLICA % 2**63
-        key = self.seed * _PER_SEED + self._this_step() * _PER_STEP + replica
-        keys = row_keys(key.to(mesh.device), ids.to(mesh.device))
-        y = rows_back(_Drop.apply(rows_first(rows, dim), keys, self.p), dim)
+        offset = self._steps_from_now() * PER_STEP
+        y = drop(rows_first(rows, dim), self.p, ids, offset, self.seed, self.step)
+        y = rows_back(y, dim)
         return DistTensor(y, x.partition, dim) if isinstance(x, DistTensor) else y
 
     def extra_repr(self) -> str:
         return f"p={self.p}"
 
-    def _this_step(self) -> Tensor:
-        """Checkpointing restores torch's generator, so a draw from it tells which call repeats."""
+    def _steps_from_now(self) -> int:
+        """Count a new call. Gives this call's step minus `self.step`.
+
+        Checkpointing restores torch's generator, so a draw from it tells which call repeats.
+        """
         ticket = _draw()
         if not recomputing():
             self._call_of.pop(ticket, None)
@@ -100,22 +101,39 @@ class Dropout(nn.Module):
                 "Dropout can repeat its mask in a backward only if torch's random state is "
                 "restored; pass preserve_rng_state=True to checkpoint"
             )
-        return self.step - (self._calls - self._call_of[ticket])
+        return self._call_of[ticket] - self._calls
 
 
 def _draw() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
+def drop(
+    x: Tensor,
+    p: float,
+    ids: Tensor,
+    offset: int,
+    seed: Tensor | None = None,
+    step: Tensor | None = None,
+) -> Tensor:
+    """Not collective. The mask goes by the replica and by the parts of a KeyOrigin."""
+    offset += _mesh().data_rank * _PER_REPLICA % 2**63
+    origin = KeyOrigin(plain(ids.to(x.device)), offset, seed, step)
+    return _Drop.apply(x, x.new_empty(len(x), dtype=torch.int64), p, origin)
+
+
 class _Drop(torch.autograd.Function):
-    """A diagonal map, and so its own adjoint."""
+    """A diagonal map, and so its own adjoint. With `origin`, it fills `keys`."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, keys: Tensor, p: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, keys: Tensor, p: float, origin: KeyOrigin | None) -> Tensor:
+        kernels = kernels_for(x.device)
+        out = kernels.empty(x.shape, x.dtype, x.device)
+        kernels.dropout(out, plain(x), p, keys, origin)
         ctx.p = p
         ctx.save_for_backward(keys)
-        return drop(plain(x.to(ACCUMULATOR[x.dtype])), keys, p).to(x.dtype)
+        return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Drop.apply(grad, *ctx.saved_tensors, ctx.p), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Drop.apply(grad, *ctx.saved_tensors, ctx.p, None), None, None, None

@@ -146,10 +146,10 @@ class GATConv(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The sources' messages, and each side's share of the logits."""
         lin: Any = self.lin or self.lin_src
-        values = linear(sources, lin.weight).to(ACCUMULATOR[lin.weight.dtype])
+        values = linear(sources, lin.weight)
         src_side, dst_side = (sources, lin), (targets, self.lin or self.lin_dst)
         if values.shape[1] < sources.shape[1]:  # start from the narrower rows
-            src_side = (values, None)
+            src_side = (values.to(ACCUMULATOR[lin.weight.dtype]), None)
             dst_side = src_side if targets is sources and self.lin else dst_side
         by_target = None if targets is None else _scores(*dst_side, self.att_dst)
         return values, _scores(*src_side, self.att_src), by_target
@@ -177,8 +177,10 @@ class GATConv(nn.Module):
     def _fill(self, attributes: Tensor, graph: DistGraph) -> Tensor:
         """The attributes of each of this rank's nodes' loops. Their edges are all here."""
         nodes, width, fill = len(graph.node_ids), attributes.shape[1], self.fill_value
+        if fill is None or isinstance(fill, int | float):
+            return attributes.new_full((), 1.0 if fill is None else fill).expand(nodes, width)
         if not isinstance(fill, str):
-            value = torch.as_tensor(1.0 if fill is None else fill, dtype=attributes.dtype)
+            value = torch.as_tensor(fill, dtype=attributes.dtype)
             return value.to(attributes.device).expand(nodes, width)
         wide = attributes.to(ACCUMULATOR[attributes.dtype])
         # Old loops go to a spare row.

@@ -128,9 +128,8 @@ class GCNConv(nn.Module):
                 graph._matrix(key, weights).apply(_OP, x, False, Finish(bias=bias)), dim
             )
         weight, diagonal = weights()
-        wide = x.to(total)
-        y = aggregate_halo(_OP, wide, graph, weight)
-        y = y if diagonal is None else torch.addcmul(y, per_row(diagonal, y), wide)
+        y = aggregate_halo(_OP, x, graph, weight)
+        y = y if diagonal is None else torch.addcmul(y, per_row(diagonal, y), x.to(total))
         return rows_back((y if bias is None else y + bias).to(x.dtype), dim)
 
 

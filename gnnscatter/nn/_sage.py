@@ -147,7 +147,7 @@ def _plus(y: Tensor, other: Tensor | None) -> Tensor:
 def _aggregate(x: Tensor, dim: int, graph: DistGraph, way: Any) -> Tensor:
     x, total = rows_first(x, dim), ACCUMULATOR[x.dtype]
     if way in ("max", "min"):
-        return rows_back(aggregate_halo(_OP, x.to(total), graph, None, way).to(x.dtype), dim)
+        return rows_back(aggregate_halo(_OP, x, graph, None, way).to(x.dtype), dim)
     if way == "mean":  # as weights, so that the backward has no pass of its own for the division
         matrix = graph._matrix(
             ("mean", total),

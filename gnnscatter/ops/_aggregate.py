@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_choice, check_rows, check_tensor
-from .._operator import PLAIN, Finish
+from .._operator import PLAIN, WIDENED, Finish
 from ..control import INPUT_ERRORS, header, operation
 from ..graph import DistGraph
 from ..kernels import ACCUMULATOR
@@ -66,7 +66,7 @@ def dist_aggregate(
             _OP, wide, False, Finish(divisor=in_degree(graph, total)) if fused_mean else PLAIN
         )
     else:
-        y = aggregate_halo(_OP, wide.to(total), graph, weight, reduce)
+        y = aggregate_halo(_OP, wide, graph, weight, reduce)
     y = y.to(rows.dtype)
     y = y.movedim((0, 1), front).contiguous() if heads and dim else rows_back(y, dim)
     return rewrap(x, y, graph.partition, dim)
@@ -74,7 +74,10 @@ def dist_aggregate(
 
 def in_degree(graph: DistGraph, dtype: torch.dtype) -> Tensor:
     """At least 1, to divide by."""
-    return graph._incoming.ptr.diff().clamp_(min=1).to(dtype)
+    if dtype not in graph._in_degrees:
+        with torch.inference_mode(False):
+            graph._in_degrees[dtype] = graph._incoming.ptr.diff().clamp_(min=1).to(dtype)
+    return graph._in_degrees[dtype]
 
 
 def aggregate_halo(
@@ -82,14 +85,15 @@ def aggregate_halo(
 ) -> Tensor:
     """Collective. Fetch the distinct remote sources, then aggregate locally with any weights.
 
-    `x` has an accumulator's type, so that its gradient's partial sums travel in that type.
+    The result has the accumulator's type. Halves travel as they are, and their gradient's partial
+    sums in that type.
     """
     heads = () if weight is None else tuple(weight.shape[1:])
     learned = weight is not None and weight.requires_grad and torch.is_grad_enabled()
     weights = None if weight is None else ("E", *heads)
     _mesh()._graph.agree(header(op, reduce=reduce, weights=weights, weights_require_grad=learned))
-    sources = graph.src._gather.halo.apply(op, x, False)
-    form, weight = Form(graph, heads), None if weight is None else weight.to(x.dtype)
+    sources = graph.src._gather.halo.apply(op, x, False, WIDENED if x.itemsize == 2 else PLAIN)
+    form, weight = Form(graph, heads), None if weight is None else weight.to(sources.dtype)
     if reduce in ("max", "min"):
         return extreme(form, reduce, sources, weight)
     y = partial(form, G, sources, weight, None)

@@ -74,7 +74,7 @@ class _Softmax(torch.autograd.Function):
         torch.sub(src, y, out=y).exp_()
         # The peak contributes 1, so only a group that is all -inf sums to less.
         y /= groups.apply(op, groups.apply(op, y, True).clamp_(min=1), False)
-        if groups.by_slot.entries < len(y):
+        if groups.padding:
             y.masked_fill_(per_row(groups.slots < 0, y), 0)
         ctx.save_for_backward(y)
         return y

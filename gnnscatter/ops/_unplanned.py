@@ -21,6 +21,7 @@ def fetch(mesh: Mesh, x: Tensor, index: Tensor, partition: Partition, out_of_ran
     grad = x.requires_grad and torch.is_grad_enabled()
     call = header("dist_gather", dtype=x.dtype, row_shape=tuple(x.shape[1:]), requires_grad=grad)
     number = mesh._graph.agree(call)
+    mesh._courier.streams.follow()
     try:
         return _Fetch.apply(x, ids.clone() if grad else ids, partition, mesh, number)
     except Unavailable:  # no room for all of x, but a plan needs room only for the rows that travel

@@ -3,6 +3,7 @@
 import math
 import warnings
 
+from .._streams import StreamOrder
 from ..control import Group, count_sent
 from ._interface import Outgoing, Route, Transport, Unavailable
 from ._registry import REGISTERED
@@ -21,13 +22,14 @@ class Courier:
         self.backend, self.transport = "torch", TorchTransport(group)
         if group.device.type == "cuda":
             _require_kernels(group)
+        self.streams = StreamOrder(group.device)
         if backend in REGISTERED:
             self.backend, self.transport = backend, REGISTERED[backend](group)
         elif backend == "nvshmem" or (self._auto and group.device.type == "cuda"):
-            from ._nvshmem import NvshmemTransport
+            from ._nvshmem import nvshmem_transport
 
             try:
-                self.backend, self.transport = "nvshmem", NvshmemTransport(group)
+                self.backend, self.transport = "nvshmem", nvshmem_transport(group, one_host)
             except Unavailable as reason:
                 self._fall_back(reason, expected=False)
         elif backend == "shm" or (self._auto and group.device.type == "cpu"):
@@ -44,8 +46,8 @@ class Courier:
         except Unavailable as reason:
             self._fall_back(reason, expected=False)
             self.transport.start(route, outgoing)
-        rows = route.outbox_rows
-        count_sent(rows, rows * outgoing.dtype.itemsize * math.prod(outgoing.row_shape))
+        size = outgoing.dtype.itemsize * math.prod(outgoing.row_shape)
+        count_sent(route._rows_sent, route.outbox_rows * size)
 
     def close(self) -> None:
         for transport in (self.transport, *self._retired):

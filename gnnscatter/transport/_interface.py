@@ -15,6 +15,16 @@ from ..control import Group
 from ..partition import Partition
 
 
+class Part(NamedTuple):
+    """Consecutive rows of an outbox that go to one peer, in one type."""
+
+    peer: int
+    first: int  # among the rows that the sender's kernel makes
+    rows: int
+    place: int  # in the outbox, counted in the route's rows
+    wide: bool = False  # each row is float32, and takes two rows of a route of halves
+
+
 @dataclass(eq=False)
 class Route:
     """How many rows each rank of the group sends to each other one. No rank sends to itself.
@@ -32,6 +42,13 @@ class Route:
 
     def __post_init__(self) -> None:
         self.outbox_rows, self.inbox_rows = sum(self.sends), sum(self.receives)
+        firsts = accumulate(self.sends, initial=0)
+        self._parts = [
+            Part(peer, first, rows, first)
+            for peer, (first, rows) in enumerate(zip(firsts, self.sends, strict=False))
+            if rows
+        ]
+        self._rows_sent = self.outbox_rows
 
     @classmethod
     def _negotiate(cls, group: Group, receives: list[int]) -> tuple[Route, Route]:

@@ -1,9 +1,10 @@
-"""The symmetric heap on GPUs: rows travel by stores, puts and gets from our own kernels."""
+"""The symmetric heap on GPUs: rows travel by stores, loads and puts from our own kernels."""
 
 import contextlib
 import math
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,41 +12,72 @@ from torch import Tensor
 from ..control import Group
 from ..control._links import NAP_SECONDS, name_ranks
 from ..kernels import cuda as kernels
-from ..kernels.cuda._launch import WARP, alignment, bytes_at
+from ..kernels.cuda._launch import WARP, bytes_at, current_stream
+from ..kernels.cuda._runs import ROUNDING, Runs
 from ..partition import Partition
-from ._heap import HeapTransport
-from ._interface import Outgoing, Route
+from ._heap import HeapTransport, rows_in
+from ._interface import Outgoing, Route, Transport
 from ._nvshmem_signals import Signals
-from ._nvshmem_world import World, abandoned, refuse_together, together
+from ._nvshmem_start import abandoned, refuse_together, together
+from ._nvshmem_world import World
+from ._torch import TorchTransport
 
-_BLOCK = 128
-_PUT_BYTES = 1 << 20  # per block
-_STAGING_BYTES, _STAGING_BLOCKS = 32 << 20, 1024  # the most that a fetch's gets have in flight
+_PUT_BYTES = 1 << 26  # NVSHMEM's proxy counts a put's bytes in 32 bits
 _SELF_CHECK_SECONDS = 30.0
+
+
+def nvshmem_transport(group: Group, one_host: bool) -> Transport:
+    """Collective."""
+    if (kind := group.device.type) != "cuda":
+        refuse_together(group, f'it needs a GPU, but the device is {kind}; pass device="cuda"')
+    return _Alone(group) if group.size == 1 else NvshmemTransport(group, one_host)
+
+
+class _Alone(TorchTransport):
+    """A group of one rank sends nothing, so it does not start NVSHMEM."""
+
+    def fetch(self, x: Tensor, ids: Tensor, partition: Partition) -> Tensor:  # type: ignore[override]
+        kernels.gather(out := x.new_empty(len(ids), *x.shape[1:]), ids, x)
+        return out
+
+
+class _Buffer(NamedTuple):
+    """One exchange's use of one half of the windows."""
+
+    inbox: Tensor
+    outbox: Runs  # in the inboxes of mapped peers, and behind our own inbox for the others
+    puts: Tensor | None  # a `Put` of rma.cu for each piece that then goes to those others
 
 
 class NvshmemTransport(HeapTransport):
     """The window is one symmetric allocation, kept until an exchange needs a larger one.
 
-    An exchange is: meet, so that every stream is done with the last inbox; produce the rows in the
-    inboxes of mapped peers, and behind our own inbox for the others, to be put; meet again. It runs
-    on a second stream between a fork from torch's current one and a join, beside the local work.
-    After its last meeting no rank touches another's window.
+    An exchange is one kernel that makes the rows for all peers, and one meeting. Both run on a
+    second stream, between a fork from torch's current one and a join, beside the local work.
+
+    Exchanges use the two halves of the windows in turn. A rank that has reached a meeting has read
+    its earlier inboxes, so after each meeting the other half is free on all ranks.
     """
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, one_host: bool) -> None:
         super().__init__(group)
-        self._world, self._signals, self._address = World(group), None, 0
-        self._windows: dict[int, Tensor] = {}
+        self._world, self._signals = World(group, one_host), None
+        self._addresses: list[int] = []  # of the ranks' windows; 0 for one that is not mapped
+        self._half = 0
         self._outgoing: Outgoing | None = None
+        # What CUDA graphs refer to, and so must stay: buffers, and windows that were outgrown.
+        self._captured: list[_Buffer] = []
+        self._outgrown: list[int] = []
         self._stream = torch.cuda.Stream(group.device, priority=-1)
-        self._last = torch.cuda.current_stream(group.device)
+        self._forking, self._joining = torch.cuda.Event(), torch.cuda.Event()
         try:
             self.overlaps = self._world.signals
             if self._world.signals:
                 self._signals = Signals(group, self._world)
             self._reserve(1)
-            self._all_mapped = all(group.share(len(self._windows) == group.size))
+            self._all_mapped = all(group.share(all(self._addresses)))
+            # Else it would read each entry over the network, repeated ones too.
+            self.fetch = self._fetch if self._all_mapped else None
             self._check_self()
         except BaseException:
             self._abandon()
@@ -54,66 +86,38 @@ class NvshmemTransport(HeapTransport):
 
     def start(self, route: Route, outgoing: Outgoing) -> None:
         dtype, shape, write = outgoing
-        self._inbox, places = self._layout(route, dtype, shape)
-        size = dtype.itemsize * math.prod(shape)
+        if capturing := torch.cuda.is_current_stream_capturing():
+            self._check_capture((route, dtype, shape) in self._layouts)
+        buffer = self._layout(route, dtype, shape)[self._half]
+        self._half ^= 1
+        if capturing:
+            self._captured.append(buffer)
         # Torch doesn't know that our stream reads these rows, and would reuse them once freed.
-        self._outgoing = outgoing
+        self._inbox, self._outgoing = buffer.inbox, outgoing
         with self._forked():
-            self._meet(None)
-            for peer, (place, first) in zip(self._receivers(route), places, strict=True):
-                write(place, first)
-                if peer not in self._windows:
-                    self._world.kernels.launch(
-                        "put", -(-place.nbytes // _PUT_BYTES) * _BLOCK, _BLOCK,
-                        self._address + route.lands_at[peer] * size, place, place.nbytes,
-                        _PUT_BYTES, peer,
-                    )  # fmt: skip
-            self._meet(self._inbox)
+            if self._captured:  # replays break the turns, so wait until this half is free
+                self._meet(None)
+            write(buffer.outbox, 0)
+            self._meet(buffer.inbox, buffer.puts)
 
     def wait(self) -> Tensor:
         self._join()
         self._outgoing = None
         return self._inbox
 
-    def fetch(self, x: Tensor, ids: Tensor, partition: Partition) -> Tensor:  # type: ignore[override]
-        """Every rank shows its rows in its window, and reads what it wants from the others'."""
-        group, out = self.group, x.new_empty(len(ids), *x.shape[1:])
-        if not (size := x.itemsize * math.prod(x.shape[1:])):
-            return out
-        if group.size == 1:
-            kernels.gather(out, ids, x)
-            return out
-        shown, threads, staging = max(partition.sizes) * size, len(ids), 0
-        if not self._all_mapped:  # a row of staging per thread
-            staging = min(max(_STAGING_BYTES // size // _BLOCK, 1), _STAGING_BLOCKS) * _BLOCK
-            threads = min(threads, staging)
-        self._reserve(shown + staging * size)
-        offsets, word = ids.new_tensor(partition.offsets), alignment(size, x, out)
-        with self._forked():
-            self._rows(group.rank, 0, len(x), x.dtype, tuple(x.shape[1:])).copy_(x.detach())
-            self._meet(None)
-            if threads:
-                self._world.kernels.launch(
-                    f"fetch_{word}", threads, _BLOCK, out, ids, len(ids), size // word, offsets,
-                    group.rank, group.size, x, self._address, self._address + shown,
-                )  # fmt: skip
-            self._meet(out)
-        self._join()
-        return out
-
     def close(self) -> None:
         """Finalise only if every rank does, since NVSHMEM would wait for a missing one for ever."""
         links, orderly = self.group.links, False
-        self.group.board = None
+        self.group.board, self.group.op = None, "shutdown"
         try:
-            if links.failure is None and not links._died:
+            if not links.broken():
                 self._drain()  # also when this rank only exits: the others await its signals
                 if self._signals is not None:
                     self._signals.check("shutdown")
                 orderly = links._left.issuperset(self.group.peers)
         finally:
             if self._all_vote(orderly):
-                addresses = [self._address] if self._address else []
+                addresses = [*self._outgrown, self._addresses[self.group.rank]]
                 if self._signals is not None:
                     self._signals.stop()
                     addresses.append(self._signals.address)
@@ -122,78 +126,118 @@ class NvshmemTransport(HeapTransport):
             else:
                 self._abandon()
 
-    def _window(self, rank: int) -> Tensor:
-        return self._windows[rank]
+    def _fetch(self, x: Tensor, ids: Tensor, partition: Partition) -> Tensor:
+        """Every rank shows its rows in its window, and reads what it wants from the others'."""
+        group, out = self.group, x.new_empty(len(ids), *x.shape[1:])
+        if not (size := x.itemsize * math.prod(x.shape[1:])):
+            return out
+        self._reserve(max(partition.sizes) * size)
+        with self._forked():
+            rows_in(self._window, 0, len(x), x.dtype, x.shape[1:]).copy_(x.detach())
+            runs = [(*run, 0) for run in zip(partition.offsets, self._addresses, strict=False)]
+            shown = Runs(kernels.upload(runs, group.device), (partition.total, *x.shape[1:]))
+            self._meet(None)
+            kernels.gather(out, ids, shown)
+            self._meet(out)
+        self._join()
+        return out
 
-    def _rows_needed(self, route: Route) -> int:
-        return route.largest_inbox + (0 if self._all_mapped else route.largest_outbox)
+    def _lay_out(self, route: Route, dtype: torch.dtype, shape: tuple[int, ...]) -> list[_Buffer]:
+        """The buffers in both halves."""
+        size, rank = dtype.itemsize * math.prod(shape), self.group.rank
+        staged = 0 if self._all_mapped else route.largest_outbox
+        self._reserve(2 * -(-(route.largest_inbox + staged) * size // 256) * 256)
+        begins = Partition(route.sends).offsets
+        shift = next((part.first for part in route._parts if part.peer > rank), 0)
 
-    def _place(self, route: Route, peer: int, first: int) -> tuple[int, int]:
-        if peer in self._windows:
-            return super()._place(route, peer, first)
-        return self.group.rank, route.largest_inbox + first
+        def buffer(offset: int) -> _Buffer:
+            ours = self._addresses[rank] + offset
+            targets, puts = [], []  # where each peer's rows are made
+            for peer, (window, rows) in enumerate(zip(self._addresses, route.sends, strict=True)):
+                place = route.lands_at[peer] * size
+                staging = ours + (route.largest_inbox + begins[peer]) * size
+                targets.append(window + offset + place if window else staging)
+                for at in range(0, 0 if window else rows * size, _PUT_BYTES):
+                    length = min(_PUT_BYTES, rows * size - at)
+                    puts.append((ours + place + at, staging + at, length, peer))
+            runs = [
+                (first, targets[peer] + (place - begins[peer]) * size, 0 if wide else rounding)
+                for peer, first, _, place, wide in route._parts
+            ]
+            return _Buffer(
+                rows_in(self._window[offset:], 0, route.inbox_rows, dtype, shape),
+                Runs(kernels.upload(runs, self.group.device), (route._rows_sent, *shape), shift),
+                kernels.upload(puts, self.group.device) if puts else None,
+            )
+
+        rounding = ROUNDING.get(dtype, 0)
+        with torch.cuda.stream(self._stream):  # where the tables are read
+            return [buffer(0), buffer(self.capacity // 2)]
 
     def _resize(self, capacity: int) -> None:
         """The old window goes first, so that its memory can be part of the new one."""
         self._drain()
-        self._windows.clear()
-        if self._address:
-            self._world.free(self._address)
-        self._address = self.capacity = 0
-        self._address = self._world.allocate(capacity)
-        with together(self.group):
-            for rank in range(self.group.size):
-                if address := self._world.mapped(self._address, rank):
-                    self._windows[rank] = bytes_at(address, capacity, self.group.device)
+        group, old = self.group, self._addresses[self.group.rank] if self._addresses else 0
+        address = self._world.allocate(capacity, 0 if self._captured else old)
+        if self._captured:
+            self._outgrown.append(old)
+        self._addresses = [self._world.mapped(address, rank) for rank in range(group.size)]
+        self._window = bytes_at(address, capacity, group.device)
+
+    def _check_capture(self, laid_out: bool) -> None:
+        if self._signals is None:
+            raise RuntimeError(
+                "a CUDA graph cannot hold an exchange between ranks that share a GPU without MPS; "
+                "give each rank a GPU, or start MPS"
+            )
+        if not laid_out:
+            raise RuntimeError(
+                "a CUDA graph can hold only an exchange whose memory is in place, but this one's "
+                "is not; run the step twice before capturing it"
+            )
 
     @contextlib.contextmanager
     def _forked(self) -> Iterator[None]:
-        current = torch.cuda.current_stream(self.group.device)
-        if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("a CUDA graph cannot hold an exchange; capture only local layers")
-        self._stream.wait_stream(current)
-        if self._last != current:  # the last inbox may still be read there
-            self._stream.wait_stream(self._last)
+        self._forking.record(current_stream(self.group.device))
+        self._stream.wait_event(self._forking)
         with torch.cuda.stream(self._stream):
             yield
+        self._joining.record(self._stream)
 
     def _join(self) -> None:
-        self._last = torch.cuda.current_stream(self.group.device)
-        self._last.wait_stream(self._stream)
+        current_stream(self.group.device).wait_event(self._joining)
 
     def _drain(self) -> None:
         """Wait until the device is done with the window. Failed meetings end by themselves."""
-        self._stream.wait_stream(self._last)
-        self._stream.synchronize()
+        torch.cuda.synchronize(self.group.device)
 
-    def _meet(self, delivered: Tensor | None) -> None:
-        if self._signals is None:
-            self._world.barrier()
-        else:
-            self._signals.meet(delivered)
+    def _meet(self, delivered: Tensor | None, puts: Tensor | None = None) -> None:
+        if self._signals is not None:
+            return self._signals.meet(delivered, puts)
+        if puts is not None:
+            self._world.kernels.launch("put", WARP, WARP, puts, len(puts))
+        self._world.barrier()
 
     def _check_self(self) -> None:
-        """Collective. Move a row from each rank to each other one, in both ways."""
+        """Collective. Move a row from each rank to each other one, in each way that there is."""
         group, signals = self.group, self._signals
         rows = torch.arange(group.size * WARP, dtype=torch.float32, device=group.device)
         rows, ids = rows.view(-1, WARP), torch.arange(group.size, device=group.device)
         mine, zeros = rows[group.rank, None], torch.zeros_like(ids)
 
         def write(out: Tensor, _: int) -> None:
-            kernels.gather(out, zeros[: len(out)], mine)
+            kernels.gather(out, zeros, mine)
 
-        # First what can fail on one rank alone, or take it time to compile.
-        with together(group), self._forked():
-            for window in self._windows.values():
-                write(window[: mine.nbytes].view(mine.dtype)[None], 0)
-            self._world.kernels.launch("fetch_16", 1, _BLOCK, *[0] * 10)  # of no rows
+        with together(group):  # first what can fail on one rank alone, or take it time to compile
+            write(torch.empty_like(mine), 0)
             self._drain()
         if signals is not None:
             signals.patience = _SELF_CHECK_SECONDS
         route, _ = Route._negotiate(group, [int(peer != group.rank) for peer in range(group.size)])
         self.start(route, Outgoing(rows.dtype, (WARP,), write))
         right = torch.equal(self.wait(), rows[ids != group.rank])
-        right &= torch.equal(self.fetch(mine, ids, Partition([1] * group.size)), rows)
+        if self.fetch is not None:
+            right &= torch.equal(self.fetch(mine, ids, Partition([1] * group.size)), rows)
         problem = None if right else "its self-check received wrong rows"
         if signals is not None:
             signals.patience = None

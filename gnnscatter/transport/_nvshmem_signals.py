@@ -9,9 +9,12 @@ from torch import Tensor
 
 from ..control import Group
 from ..control._links import NAP_SECONDS, name_ranks
-from ..errors import RankFailure
+from ..errors import CollectiveMismatch, RankFailure
 from ..kernels.cuda._launch import WARP, bytes_at
-from ._nvshmem_world import World, together
+from ._nvshmem_start import together
+from ._nvshmem_world import World
+
+_TAGS, _LATE, _IN_ANOTHER_EXCHANGE = 1 << 16, 1, 2  # as in rma.cu
 
 
 class Signals:
@@ -22,33 +25,38 @@ class Signals:
     """
 
     def __init__(self, group: Group, world: World) -> None:
-        self._group, self._kernels, self._count = group, world.kernels, 0
+        self._group, self._kernels = group, world.kernels
+        self._ops: dict[int, str] = {}  # by tag
         self.patience: float | None = None  # seconds, in place of the job's timeout
-        size = 8 * (group.size + 1)
+        size = 8 * (2 + 2 * group.size)  # `Cells`
         self.address = world.allocate(size)
         with together(group):  # so nobody signals before all have zeroed
             bytes_at(self.address, size, group.device).zero_()
             torch.cuda.current_stream(group.device).synchronize()
-            words = torch.zeros(2, group.size, dtype=torch.int64, device="cpu").pin_memory()
-        self._gone, self._late = words.numpy()
+            words = torch.zeros(group.size, 3, dtype=torch.int64, device="cpu").pin_memory()
+        self._reports = words.data_ptr()
+        self._gone, self._trouble, self._busy = words.numpy().T
+        world.watchdog.on_device = self._meeting
         self._stop = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="gnnscatter-watch", daemon=True)
         self._watcher.start()
 
-    def meet(self, delivered: Tensor | None) -> None:
+    def meet(self, delivered: Tensor | None, puts: Tensor | None) -> None:
         """Queue a meeting on the current stream. If it fails, `delivered` is filled with NaN."""
         group = self._group
         seconds = min(self.patience or group.links.timeout, 1e9)  # fits int64 as nanoseconds
-        self._count += 1
+        # The hosts compare no headers when CUDA graphs are replayed, so the devices compare tags.
+        kind = 2 * torch.cuda.is_current_stream_capturing() + (delivered is None)
+        self._ops[tag := (4 * group.calls + kind) % _TAGS] = group.op
         self._kernels.launch(
-            "meet", WARP, WARP, self.address, group.rank, group.size, self._count,
-            int(seconds * 1e9), self._gone.ctypes.data, self._late.ctypes.data,
+            "meet", WARP, WARP, self.address, group.rank, group.size, tag, int(seconds * 1e9),
+            self._reports, puts, 0 if puts is None else puts.shape[0],
             delivered, 0 if delivered is None else delivered.nbytes,
         )  # fmt: skip
 
     def late(self) -> list[int]:
         """The ranks that a meeting has given up on so far."""
-        return [self._group.ranks[peer] for peer in self._late.nonzero()[0]]
+        return self._ranks_with(_LATE)
 
     def all_equal(self, call: int, digest: int, origin: int, op: str) -> bool:
         self.check(op)
@@ -56,24 +64,38 @@ class Signals:
         return all(theirs == mine for theirs in self._group.share(mine))
 
     def check(self, op: str) -> None:
-        if late := self.late():
-            links = self._group.links
-            how = f"within {links.timeout:g} s; if it is only slow, raise gs.init(timeout=...)"
-            if self._gone.any():
-                links._poll(0)
-                links.check(op)  # it knows better who is to blame
-                how = "before the job ended"
+        if not self._trouble.any():
+            return
+        links, void = self._group.links, f"Noticed in {op}; results since that exchange are void"
+        if others := self._ranks_with(_IN_ANOTHER_EXCHANGE):
             links.fail(
-                RankFailure(
-                    f"the GPU of {name_ranks(late)} did not arrive at an exchange {how}. Noticed "
-                    f"in {op}; results since that exchange are void"
+                CollectiveMismatch(
+                    f"the GPU of {name_ranks(others)} was in another exchange than that of rank "
+                    f"{links.rank}. All ranks must capture and replay the same CUDA graphs in the "
+                    f"same order. {void}"
                 )
             )
+        how = f"within {links.timeout:g} s; if it is only slow, raise gs.init(timeout=...)"
+        if self._gone.any():
+            links._poll(0)
+            links.check(op)  # it knows better who is to blame
+            how = "before the job ended"
+        late = name_ranks(self.late())
+        links.fail(RankFailure(f"the GPU of {late} did not arrive at an exchange {how}. {void}"))
 
     def stop(self) -> None:
         """End every wait on the device, now and later."""
         self._stop.set()
         self._watcher.join()
+
+    def _ranks_with(self, trouble: int) -> list[int]:
+        return [self._group.ranks[peer] for peer in (self._trouble == trouble).nonzero()[0]]
+
+    def _meeting(self) -> tuple[int, str] | None:
+        """The one that the device is in. Only NVSHMEM's wait for the network can outlast it."""
+        if signal := int(self._busy[self._group.rank]):
+            return signal, f"a transfer over the network in {self._ops[signal % _TAGS]}"
+        return None
 
     def _watch(self) -> None:
         """End the device's wait for a dead peer, as the main thread may be stuck in `.item()`."""

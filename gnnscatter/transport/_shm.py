@@ -1,17 +1,19 @@
 """A symmetric heap in the shared memory of one Linux host."""
 
 import contextlib
+import math
 import mmap
 import os
 import secrets
 import shutil
 import sys
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from ..control import Group
-from ._heap import HeapTransport
+from ._heap import HeapTransport, rows_in
 from ._interface import Outgoing, Route, Unavailable
 from ._signals import FUTEX, ROWS, SLOT_BYTES, Signals
 
@@ -67,8 +69,21 @@ class ShmTransport(HeapTransport):
         del self._windows, self._inbox, self._signals
         os.close(self._file)
 
-    def _window(self, rank: int) -> Tensor:
-        return self._windows[rank]
+    def _lay_out(
+        self, route: Route, dtype: torch.dtype, shape: tuple[int, ...]
+    ) -> tuple[Tensor, list[tuple[Tensor, int]]]:
+        """This rank's inbox, and for each receiver its place and its first row of the outbox."""
+        self._reserve(route.largest_inbox * dtype.itemsize * math.prod(shape))
+        rank, windows, sends = self.group.rank, self._windows, route.sends
+        firsts = list(accumulate(sends, initial=0))
+        # Starting at the next rank, so that senders don't all write to one peer.
+        peers = [*range(rank + 1, len(sends)), *range(rank)]
+        places = [
+            (rows_in(windows[peer], route.lands_at[peer], sends[peer], dtype, shape), firsts[peer])
+            for peer in peers
+            if sends[peer]
+        ]
+        return rows_in(windows[rank], 0, route.inbox_rows, dtype, shape), places
 
     def _resize(self, capacity: int) -> None:
         size, front = self.group.size, self._front

@@ -92,16 +92,12 @@ void check_local(const void* address, size_t bytes) {
   if (!in_heap(address, bytes)) shim_fault("a local buffer outside the symmetric heap");
 }
 
-void check_uniform(const void* a, const void* b, size_t bytes, int pe) {
-  const uint64_t mine = (((uint64_t)a * 1000003 + (uint64_t)b) * 1000003 + bytes) * 1000003 + pe;
-  if (shim_exchange(-1, mine)[0] != mine) shim_fault("the lanes of a transfer differ in arguments");
-}
-
 }  // namespace
 
 extern "C" {
 
 Dim threadIdx, blockIdx, blockDim, gridDim;
+DeviceState nvshmemi_device_state_d;
 
 const char* shim_run(void (*thread)(const long long*), const long long* args, long long grid,
                      long long block) {
@@ -150,12 +146,8 @@ void shim_join(int pe, int count, char* const* bases, const bool* reachable, siz
   heaps.assign(bases, bases + count);
   mapped.assign(reachable, reachable + count);
   pending.clear();
-}
-
-void* nvshmem_ptr(const void* address, int pe) {
-  if (!in_heap(address, 1)) return nullptr;
-  char* there = on_pe(address, 1, pe);
-  return mapped[pe] ? there : nullptr;
+  static long counter;
+  nvshmemi_device_state_d.sync_counter = &counter;
 }
 
 void nvshmem_quiet() {
@@ -167,14 +159,6 @@ void nvshmem_quiet() {
 int nvshmem_uint64_test(uint64_t* cell, int comparison, uint64_t value) {
   if (comparison != NVSHMEM_CMP_GE) shim_fault("a comparison that is not emulated");
   return __atomic_load_n((uint64_t*)on_pe(cell, 8, my_pe), __ATOMIC_ACQUIRE) >= value;
-}
-
-void nvshmemx_getmem_nbi_warp(void* local, const void* remote, size_t bytes, int pe) {
-  check_local(local, bytes);
-  check_uniform(local, remote, bytes, pe);
-  if (threadIdx.x % LANES) return;
-  memset(local, 0xee, bytes);
-  pending.push_back({(char*)local, on_pe(remote, bytes, pe), bytes});
 }
 
 void nvshmemx_putmem_nbi_block(void* remote, const void* local, size_t bytes, int pe) {

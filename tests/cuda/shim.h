@@ -9,6 +9,7 @@
 
 #define __device__
 #define __global__
+#define __launch_bounds__(...)
 
 struct Dim {
   unsigned x;
@@ -53,14 +54,23 @@ inline unsigned shim_ballot(int site, unsigned mask, bool vote) {
 #define __ballot_sync(mask, vote) shim_ballot(__LINE__, mask, vote)
 #define __syncwarp() shim_exchange(__LINE__, 0)
 #define __ldg(address) (*(address))
-#define __ldcg(address) (*(address))
 #define __stcs(address, value) (*(address) = (value))
-#define __ffs __builtin_ffs
+#define __threadfence()
 #define fmaf __builtin_fmaf
 #define fma __builtin_fma
 
+inline unsigned increment_after_writes(unsigned* counter, unsigned last) {
+  return std::exchange(*counter, *counter >= last ? 0 : *counter + 1);
+}
+
 inline float __int_as_float(int bits) {
   float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+inline double __longlong_as_double(long long bits) {
+  double value;
   memcpy(&value, &bits, sizeof value);
   return value;
 }

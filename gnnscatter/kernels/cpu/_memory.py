@@ -57,3 +57,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     weakref.finalize(holder, _pool.idle.append, block).atexit = False
     # Not a view of the bytes: autograd forbids changing a custom function's view in place.
     return torch.frombuffer(holder, dtype=dtype).resize_(shape)
+
+
+def upload(values: object, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.int64, device=device)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._interface import Csr, index_dtype
+from .._interface import Csr, Remote, index_dtype
 from ._launch import Kernel, compiled, type_name
 from ._llvm import SIZE, pointer, prefetch
 
@@ -38,7 +38,7 @@ def _counting_sort(key_dtype: torch.dtype, position_dtype: torch.dtype) -> Kerne
     return compiled(counting_sort, key_type, position_type)
 
 
-def group(keys: Tensor, count: int) -> Csr:
+def group(keys: Tensor, count: int, left_out: int | None = None) -> Csr:
     ptr = keys.new_zeros(count + 2, dtype=torch.int64)
     col = keys.new_empty(len(keys), dtype=index_dtype(len(keys)))
     sort = _counting_sort(keys.dtype, col.dtype)
@@ -57,3 +57,11 @@ def distinct(ids: Tensor) -> tuple[Tensor, Tensor]:
         present[values] = True
         found, places = np.flatnonzero(present) + low, (present.cumsum() - 1)[values]
     return torch.from_numpy(found).long(), torch.from_numpy(places)
+
+
+def find_remote(ids: Tensor, offsets: tuple[int, ...], rank: int) -> Remote:
+    (first, last), real = offsets[rank : rank + 2], ids >= 0
+    entries = (((ids < first) & real) | (ids >= last)).nonzero().view(-1)
+    wanted, places = distinct(ids[entries])
+    per_rank = torch.searchsorted(wanted, ids.new_tensor(offsets)).diff().tolist()
+    return Remote(entries, places, wanted, per_rank, len(ids) - int(real.count_nonzero()))

@@ -3,10 +3,22 @@
 Importing this needs no CUDA package; launching does.
 """
 
+from ._dropout import dropout
 from ._edges import edge_dot, tied_sum
 from ._gather import gather
-from ._launch import empty
+from ._launch import empty, upload
 from ._reduce import reduce
-from ._sorting import distinct, group
+from ._sorting import distinct, find_remote, group
 
-__all__ = ["distinct", "edge_dot", "empty", "gather", "group", "reduce", "tied_sum"]
+__all__ = [
+    "distinct",
+    "dropout",
+    "edge_dot",
+    "empty",
+    "find_remote",
+    "gather",
+    "group",
+    "reduce",
+    "tied_sum",
+    "upload",
+]

@@ -37,10 +37,10 @@ class Unit(NamedTuple):
         return [f"-DROW={_C_TYPES[self.dtype]}", f"-DTOTAL={_C_TYPES[ACCUMULATOR[self.dtype]]}"]
 
 
-GATHER, RMA = Unit("gather.cu"), Unit("rma.cu")
+GATHER, DROPOUT, RMA = Unit("gather.cu"), Unit("dropout.cu"), Unit("rma.cu")
 REDUCE = {dtype: Unit("reduce.cu", dtype) for dtype in ACCUMULATOR}
 EDGES = {dtype: Unit("edges.cu", dtype) for dtype in (torch.float64, torch.float32)}
-UNITS = (GATHER, *REDUCE.values(), *EDGES.values(), RMA)
+UNITS = (GATHER, *REDUCE.values(), *EDGES.values(), DROPOUT, RMA)
 
 
 def source_folder() -> Path:

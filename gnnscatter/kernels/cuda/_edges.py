@@ -5,7 +5,7 @@ from torch import Tensor
 from .._interface import Csr, Term, Ties
 from ._compile import EDGES
 from ._launch import BATCH, loaded, team_log
-from ._segments import BLOCK, Arguments, heads_of, memo_of, packing, pattern, width_of
+from ._segments import BLOCK, heads_of, memo_of, packing, patterns, width_of
 
 _DOT_BLOCK = 128
 
@@ -34,12 +34,9 @@ def tied_sum(out: Tensor, term: Term, ties: Ties, transposed: bool) -> None:
         return
     (csr, weight, rows), (x, scale, y), width = term, ties, width_of(out)
     suffix, columns = packing(width // max(heads_of(weight), heads_of(scale)), rows, out, x, y)
-
-    def launch(target: Tensor, where: Arguments, row_of: Tensor | None) -> None:
-        loaded(EDGES[out.dtype], out.device).launch(
-            f"tied_sum_{suffix}", target.numel() // columns, BLOCK,
-            target, target.shape[0], width, row_of, *where, weight, heads_of(weight), rows,
-            x, scale, heads_of(scale), y, int(transposed),
-        )  # fmt: skip
-
-    launch(out, pattern(csr, 0, out, launch), None)
+    pieces, (walk,) = patterns([csr], rows, width // columns)
+    loaded(EDGES[out.dtype], out.device).launch(
+        f"tied_sum_{suffix}", (pieces + csr.rows) * (width // columns), BLOCK,
+        out, csr.rows, width, *walk, weight, heads_of(weight), rows,
+        x, scale, heads_of(scale), y, int(transposed),
+    )  # fmt: skip

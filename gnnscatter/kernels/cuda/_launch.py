@@ -10,6 +10,20 @@ from . import _compile
 from ._compile import Unit
 
 WARP, BATCH = 32, 4  # as in common.cuh
+# A quarter of the threads that a multiprocessor holds. That keeps a link busy, and leaves the rest
+# to the kernels that run while rows travel.
+_SENDING_THREADS = 512
+Arguments = tuple[Tensor | int | None, ...]
+
+_streams: dict[tuple[int, int], torch.cuda.Stream] = {}
+
+
+def current_stream(device: torch.device) -> torch.cuda.Stream:
+    """As torch's, but one object per stream, since making one takes as long as a launch."""
+    key = device.index, torch._C._cuda_getCurrentRawStream(device.index)
+    if (stream := _streams.get(key)) is None:
+        stream = _streams[key] = torch.cuda.current_stream(device)
+    return stream
 
 
 class Module:
@@ -18,7 +32,7 @@ class Module:
     def __init__(self, unit: Unit, device: torch.device) -> None:
         import cupy
 
-        self._device, self._adopt = device, cupy.cuda.Stream.from_external
+        self._device, self._adopt = device, functools.cache(cupy.cuda.Stream.from_external)
         major, minor = torch.cuda.get_device_capability(device)
         self._module = cupy.cuda.function.Module()
         with torch.cuda.device(device):
@@ -28,29 +42,40 @@ class Module:
 
     def launch(self, kernel: str, threads: int, block: int, *args: Tensor | int | None) -> None:
         """Run at least `threads` threads. A tensor is passed as its address, and None as null."""
-        words = tuple(arg.data_ptr() if isinstance(arg, Tensor) else arg or 0 for arg in args)
-        with torch.cuda.device(self._device):
-            if kernel not in self._functions:
-                # Autograd's thread may have no CUDA context yet. This call makes it current, as
-                # CuPy does before a load or a launch but not before a look-up.
-                torch.cuda.mem_get_info(self._device)
-                self._functions[kernel] = self._module.get_function(kernel)
-            stream = self._adopt(torch.cuda.current_stream(self._device))
-            self._functions[kernel]((-(-threads // block),), (block,), words, stream=stream)
+        if torch.cuda.current_device() != self._device.index:
+            with torch.cuda.device(self._device):
+                return self.launch(kernel, threads, block, *args)
+        if kernel not in self._functions:
+            # Autograd's thread may have no CUDA context yet. This call makes it current, as
+            # CuPy does before a load or a launch but not before a look-up.
+            torch.cuda.mem_get_info(self._device)
+            self._functions[kernel] = self._module.get_function(kernel)
+        words = [arg if type(arg) is int else 0 if arg is None else arg.data_ptr() for arg in args]  # type: ignore[union-attr]
+        stream = self._adopt(current_stream(self._device))
+        self._functions[kernel]((-(-threads // block),), (block,), tuple(words), stream=stream)
 
 
 loaded = functools.cache(Module)
+
+
+@functools.cache
+def sending_threads(device: torch.device) -> int:
+    """The most threads of a kernel that writes to other ranks."""
+    return torch.cuda.get_device_properties(device).multi_processor_count * _SENDING_THREADS
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-def bytes_at(address: int, size: int, device: torch.device) -> Tensor:
-    """A view of memory that torch doesn't own.
+def upload(values: Any, device: torch.device) -> Tensor:
+    """A copy from pageable memory would wait for the device, so this goes through pinned memory."""
+    host = torch.tensor(values, dtype=torch.int64, device="cpu")
+    return host.pin_memory().to(device, non_blocking=True)
 
-    DLPack names the device, so torch accepts a peer's mapped memory as this device's.
-    """
+
+def bytes_at(address: int, size: int, device: torch.device) -> Tensor:
+    """A view of memory that torch doesn't own."""
     import cupy
 
     with torch.cuda.device(device), torch.inference_mode(False):
@@ -59,11 +84,14 @@ def bytes_at(address: int, size: int, device: torch.device) -> Tensor:
         return torch.from_dlpack(array)
 
 
-def alignment(size: int, *tensors: Tensor | None) -> int:
-    """The widest load, up to 16 bytes, that suits runs of `size` bytes in all of `tensors`."""
+def alignment(size: int, *tensors: object) -> int:
+    """The widest load, up to 16 bytes, that suits runs of `size` bytes in all of `tensors`.
+
+    Whatever is not a tensor is absent, or begins at a multiple of `size` in an aligned window.
+    """
     size |= 16
     for tensor in tensors:
-        if tensor is not None:
+        if isinstance(tensor, Tensor):
             size |= tensor.data_ptr()
     return size & -size
 

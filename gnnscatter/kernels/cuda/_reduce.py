@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from .._interface import Combine, Term
 from ._compile import REDUCE
-from ._launch import loaded
-from ._segments import BLOCK, Arguments, heads_of, packing, pattern, width_of
+from ._launch import Arguments, loaded, sending_threads
+from ._runs import ROUNDING, Runs
+from ._segments import BLOCK, heads_of, packing, patterns, width_of
 
-_ROUNDING = {torch.float16: 1, torch.bfloat16: 2}  # as in reduce.cu
-_NO_TERM = (None,) * 10
+_NO_TERM = (0,) * 11
 
 
 def reduce(
-    out: Tensor,
+    out: Tensor | Runs,
     terms: Sequence[Term],
     combine: Combine = "sum",
     *,
@@ -24,36 +23,26 @@ def reduce(
     divisor: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> None:
-    if not out.numel():
+    """`out` may be the inboxes of all peers."""
+    count, width, rows = out.shape[0], width_of(out), terms[0].rows
+    if not count * width:
         return
-
-    def pattern_of(term: Term) -> Arguments:
-        def reduce_pieces(partial: Tensor, pieces: Arguments, _: Tensor) -> None:
-            _launch(partial, [term], [pieces], combine, None, None, None)
-
-        return pattern(term.csr, first, out, reduce_pieces)
-
-    _launch(out, terms, [pattern_of(term) for term in terms], combine, start, divisor, bias)
-
-
-def _launch(
-    out: Tensor,
-    terms: Sequence[Term],
-    patterns: list[Arguments],
-    combine: Combine,
-    start: Tensor | None,
-    divisor: Tensor | None,
-    bias: Tensor | None,
-) -> None:
-    width, rows = width_of(out), terms[0].rows
-    heads = max(heads_of(term.weight) for term in terms)
-    suffix, columns = packing(width // heads, rows, terms[-1].rows, out, start)
+    heads = [heads_of(term.weight) for term in terms]
+    suffix, columns = packing(width // max(heads), rows, terms[-1].rows, out, start)
+    pieces, walks = patterns([term.csr for term in terms], rows, width // columns)
     operands = [
-        (*where, term.weight, heads_of(term.weight), term.rows)
-        for term, where in zip(terms, patterns, strict=True)
+        (*walk, term.weight, its_heads, term.rows)
+        for walk, term, its_heads in zip(walks, terms, heads, strict=True)
     ]
     a, b = (*operands, _NO_TERM)[:2]
-    loaded(REDUCE[rows.dtype], out.device).launch(
-        f"{combine}_{suffix}", out.numel() // columns, BLOCK,
-        out, _ROUNDING.get(out.dtype, 0), out.shape[0], width, start, divisor, bias, *a, *b,
+    threads = (pieces + count) * (width // columns)
+    target: Arguments
+    if isinstance(out, Runs):
+        target = (0, 0, out.table, out.table.shape[0], out.shift)
+        threads = min(threads, sending_threads(rows.device))
+    else:
+        target = (out, ROUNDING.get(out.dtype, 0), 0, 0, 0)
+    loaded(REDUCE[rows.dtype], rows.device).launch(
+        f"{combine}_{suffix}", threads, BLOCK,
+        *target, first, count, width, start, divisor, bias, *a, *b,
     )  # fmt: skip

@@ -1,50 +1,49 @@
 """How the kernels that walk a sparse pattern see it, with its long rows cut into pieces.
 
-One launch reduces the pieces, and the next combines each row's in order. The cuts depend on the
-row's length alone, so the bits do not depend on the device or on which rows a call covers.
+The cuts depend on a row's length alone, so the bits do not depend on the device or on which rows a
+call covers. segments.cuh says how the pieces are combined.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._interface import ACCUMULATOR, Csr
-from ._launch import alignment
+from ._launch import Arguments, alignment, current_stream
+from ._runs import Runs
 
 BLOCK = 64  # small, since a block holds its place until its longest row is done
 _LONG = 128
-Arguments = tuple[Tensor | int | None, ...]
+_MOST_WIDTH = 2**29 - 1  # kernels count a row's bytes in 32 bits
+_counters: dict[torch.cuda.Stream, Tensor] = {}
 
 
 class Memo:
-    """What is derived from a pattern. Making it is the only step that waits for the device."""
+    """What is derived from a pattern, once. Nothing here waits for the device."""
 
     def __init__(self, csr: Csr) -> None:
-        lengths = csr.ptr.diff()
-        long = (lengths > _LONG).nonzero().view(-1)
-        self.long_rows = long.cpu().numpy()
         self.row_of_entries: Tensor | None = None
-        if not len(long):
+        self.entries = (*csr.addresses, csr.col.itemsize)
+        # A long row has at most two pieces per _LONG entries. The true count arrives later.
+        self._bound = 2 * csr.entries // _LONG if csr.entries > _LONG else 0
+        if not self._bound:
             return
+        lengths = csr.ptr.diff()
         # The square root keeps both a piece and a hub's list of pieces short.
-        step = lengths[long].double().sqrt().long().clamp_(min=_LONG)
-        counts = (lengths[long] + step - 1) // step
-        self.pieces = torch.zeros_like(csr.ptr).index_put_((long + 1,), counts).cumsum_(0)
-        self.pieces_before = np.concatenate([[0], counts.cumsum(0).cpu().numpy()])
-        which = torch.repeat_interleave(counts)
-        self.row_of, step = long[which], step[which]
-        place = torch.arange(len(which), device=which.device) - self.pieces[self.row_of]
-        self.begins = csr.ptr[self.row_of] + place * step
-        self.ends = torch.minimum(self.begins + step, csr.ptr[self.row_of + 1])
+        step = lengths.double().sqrt_().long().clamp_(min=_LONG)
+        counts = (lengths + step - 1).floor_divide_(step).masked_fill_(lengths <= _LONG, 0)
+        self.pieces = torch.nn.functional.pad(counts.cumsum_(0), (1, 0))
+        every = torch.arange(self._bound, device=counts.device)
+        self.row_of = torch.searchsorted(counts, every, right=True)
+        arriving = torch.full((1,), self._bound, device="cpu").pin_memory()
+        self._count = arriving.numpy()
+        arriving.copy_(counts[-1:], non_blocking=True)
 
-    def pieces_of(self, first: int, count: int) -> list[int]:
-        """Where the pieces of a range of rows begin and end."""
-        if not len(self.long_rows):
-            return [0, 0]
-        return self.pieces_before[self.long_rows.searchsorted([first, first + count])].tolist()
+    def piece_count(self) -> int:
+        """An upper bound, until the device has got as far as counting."""
+        return self._bound and int(self._count[0])
 
 
 def memo_of(csr: Csr) -> Memo:
@@ -53,33 +52,49 @@ def memo_of(csr: Csr) -> Memo:
     return csr.memo
 
 
-def pattern(
-    csr: Csr, first: int, out: Tensor, reduce_pieces: Callable[[Tensor, Arguments, Tensor], None]
-) -> Arguments:
-    """The PATTERN_PARAMETERS for the rows of `out`, which begin at row `first` of `csr`.
+def patterns(csrs: Sequence[Csr], rows: Tensor, per_row: int) -> tuple[int, list[Arguments]]:
+    """The number of pieces, and each pattern's PATTERN_PARAMETERS, for `per_row` threads a row."""
+    memos = [memo_of(csr) for csr in csrs]
+    counts = [memo.piece_count() for memo in memos]
+    if not (total := sum(counts)):
+        return 0, [(*memo.entries, 0, 0, 0, 0, 0) for memo in memos]
+    counters = _zeroed_counters(total * per_row, rows.device)
+    walks: list[Arguments] = []
+    for memo, count in zip(memos, counts, strict=True):
+        if not count:
+            walks.append((*memo.entries, 0, 0, 0, 0, 0))
+            continue
+        partial = rows.new_empty((count, width_of(rows)), dtype=ACCUMULATOR[rows.dtype])
+        walks.append((*memo.entries, count, memo.pieces, memo.row_of, counters, partial))
+        if count < total:
+            counters = counters[count * per_row :]
+    return total, walks
 
-    If some are long, `reduce_pieces(partial, their pattern, the row of each)` is called first.
-    """
-    memo, begins = memo_of(csr), csr.addresses[0] + 8 * first
-    col = (csr.col, csr.col.itemsize)
-    low, high = memo.pieces_of(first, out.shape[0])
-    if low == high:
-        return (begins, begins + 8, *col, None, None, 0)
-    partial = out.new_empty((high - low, *out.shape[1:]), dtype=ACCUMULATOR[out.dtype])
-    pieces = (memo.begins[low:], memo.ends[low:], *col, None, None, 0)
-    reduce_pieces(partial, pieces, memo.row_of[low:])
-    return (begins, begins + 8, *col, memo.pieces[first:], partial, low)
+
+def _zeroed_counters(count: int, device: torch.device) -> Tensor:
+    """A launch leaves them at zero, so the next one on its stream takes the same."""
+    if torch.cuda.is_current_stream_capturing():  # a graph must own what it refers to
+        return torch.zeros(count, dtype=torch.int32, device=device)
+    stream = current_stream(device)
+    if stream not in _counters or _counters[stream].shape[0] < count:
+        _counters[stream] = torch.zeros(count, dtype=torch.int32, device=device)
+    return _counters[stream]
 
 
 def heads_of(weight: Tensor | None) -> int:
     return 1 if weight is None or weight.dim() == 1 else weight.shape[1]
 
 
-def width_of(rows: Tensor) -> int:
-    return math.prod(rows.shape[1:])
+def width_of(rows: Tensor | Runs) -> int:
+    if (width := math.prod(rows.shape[1:])) > _MOST_WIDTH:
+        raise ValueError(
+            f"on a GPU, a row that is summed must have at most {_MOST_WIDTH} elements, but has "
+            f"{width}; pass fewer samples or columns at a time"
+        )
+    return width
 
 
-def packing(part: int, rows: Tensor, *others: Tensor | None) -> tuple[str, int]:
+def packing(part: int, rows: Tensor, *others: object) -> tuple[str, int]:
     """A kernel's suffix and its threads' number of columns, for heads of `part` columns."""
     if alignment(part * rows.itemsize, rows, *others) == 16:
         return "packed", 16 // rows.itemsize

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...kernels._masks import row_keys
 from ...mesh import _mesh
-from .._dropout import _PER_REPLICA, _draw, _Drop
+from .._dropout import _draw, drop
 from .._recompute import recomputing
 from ._tensor import (
     ALWAYS,
@@ -176,10 +175,8 @@ def _dropout(
     func(torch.empty(0), p, training)  # checks p
     if not training or p == 0:
         return x
-    mesh = _mesh()
-    key = torch.tensor((_draw() + mesh.data_rank * _PER_REPLICA) % 2**63)
-    keys = row_keys(key.to(x.device), x.rows.ids)
-    y = split(_Drop.apply(x.local.movedim(x.axis, 0), keys, p).movedim(0, x.axis), x.rows, x.axis)
+    local = drop(x.local.movedim(x.axis, 0), p, x.rows.ids, _draw())
+    y = split(local.movedim(0, x.axis), x.rows, x.axis)
     return x.copy_(y) if inplace else y.contiguous()
 
 
