@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 READY_CUDA := .venv/ready-cuda
 
-.PHONY: setup bench test lint
+.PHONY: setup bench test test-all lint
 
 setup: $(READY)
 
@@ -26,4 +26,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test: lint $(READY_CUDA)
+	$(BIN)/pytest -m "not slow"
+
+test-all: lint $(READY_CUDA)
 	$(BIN)/pytest

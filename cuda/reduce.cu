@@ -87,10 +87,10 @@ __device__ void reduce(Run out, Runs inboxes, i64 shift, Span span, const Total*
       });
 }
 
-// The bounds allow 64 registers, or 96 for halves, whose threads have twice the columns. Left
+// The bounds allow 64 registers, or 96 where the totals or the weights take twice as many. Left
 // alone, the compiler saves some by loading row after row.
 #define REDUCE(name, Combine, N)                                                                 \
-  extern "C" __global__ void __launch_bounds__(64, sizeof(Row) == 2 ? 10 : 16)                   \
+  extern "C" __global__ void __launch_bounds__(64, sizeof(Row) == 4 ? 16 : 10)                   \
       name(char* out, i64 rounding, const Run* runs, i64 run_count, i64 shift, i64 first,        \
            i64 count, i64 width, const Total* start, const Total* divisor, const Total* bias,    \
            PATTERN_PARAMETERS(a), const Total* a_weight, i64 a_heads, const Row* a_rows,         \

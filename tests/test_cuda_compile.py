@@ -6,6 +6,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import machine_code
 import pytest
 import torch
 from gnnscatter_apps.cli import main
@@ -42,8 +43,20 @@ def readelf(option, code, folder):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-def test_every_kernel_compiles_and_links_without_spilling(sources, capsys, arch):
+def loads_in_flight(unit, arch, folder, kernels):
+    """For each kernel, how many 16-byte loads each of its main loops issues before it waits."""
+    (folder / "module.cubin").write_bytes(_compile.cubin(unit, arch))
+    listing = machine_code.disassembled(folder / "module.cubin")
+    # A reduction's main loops also load the next batch's sources.
+    narrow = 4 * (unit.source == "reduce.cu")
+    return {
+        name: [machine_code.in_flight(loop) for loop in machine_code.loops(listing[name], narrow)]
+        for name in kernels
+    }
+
+
+@pytest.mark.parametrize("arch", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90"])
+def test_every_kernel_links_spills_nothing_and_keeps_its_loads_in_flight(sources, capsys, arch):
     assert main(["doctor", "--compile", arch]) == 0
     table = re.findall(r"(?m)^(\S+\.cu(?: \(\w+\))?) +(\w+) +\d+ +(\d+)$", capsys.readouterr().out)
     assert sorted(table) == sorted(
@@ -54,12 +67,23 @@ def test_every_kernel_compiles_and_links_without_spilling(sources, capsys, arch)
     for name in ("nvshmemi_device_state_d", "nvshmemi_device_lib_version_d"):
         assert re.search(rf"(?m)OBJECT +GLOBAL .* \d+ {name}$", symbols)
     assert not re.search(r"UND \S*nvshmem", symbols)
+    for unit in (_compile.GATHER, *_compile.REDUCE.values()):
+        widest = [name for name in KERNELS[unit.source] if name.endswith(("_16", "_packed"))]
+        for name, loops in loads_in_flight(unit, arch, sources, widest).items():
+            assert loops and min(loops) >= 4, f"{name} of {unit}"
+
+
+def test_the_machine_code_shows_loads_that_wait_for_each_other(sources):
+    source = sources / "gather.cu"
+    text = source.read_text().replace("__ldg(sources[j] + at)", "__ldg(sources[j] + at + AFTER)")
+    source.write_text("#define AFTER (j && *(char*)&values[j - 1])\n" + text)
+    assert loads_in_flight(_compile.GATHER, "sm_90", sources, ["gather_16"]) == {"gather_16": [1]}
 
 
 def test_the_report_shows_spills(sources, monkeypatch):
-    options = _compile._options
-    monkeypatch.setattr(_compile, "UNITS", [_compile.EDGES[torch.float64]])
-    monkeypatch.setattr(_compile, "_options", lambda *args: [*options(*args), "-maxrregcount=24"])
+    monkeypatch.setattr(_compile, "UNITS", [_compile.GATHER])
+    source = sources / "gather.cu"
+    source.write_text(source.read_text().replace("(256, 4)", "(256, 8)"))  # 32 registers
     assert any(kernel.spilled_bytes for kernel in gs.transport.compile_kernels("sm_90"))
 
 

@@ -40,6 +40,28 @@ def test_a_registered_transport_passes_and_a_wrong_one_fails(pool):
     assert any(re.match(r"AssertionError.*gather by a plan in round 0", e) for e in errors), errors
 
 
+def _conforms_in_pieces(mesh):
+    """A transport may ask for any rows of the outbox, which can cut a float32 sum of halves."""
+    page = {"__name__": "example"}
+    exec(EXAMPLE, page)
+
+    class InPieces(page["Padded"]):
+        def start(self, route, outgoing):
+            def write(out, first):
+                for at in range(0, len(out), 3):
+                    outgoing.write(out[at : at + 3], first + at)
+
+            super().start(route, outgoing._replace(write=write))
+
+    mesh._courier.transport = InPieces(mesh._graph)
+    gs.testing.check_transport(mesh, rounds=9)
+
+
+def test_an_outbox_can_be_written_in_any_pieces(pool):
+    pool.run(_conforms_in_pieces, 3, backend="torch")
+    pool.job = None
+
+
 def test_bad_registrations():
     with pytest.raises(ValueError, match="other than auto"):
         gs.transport.register_transport("shm", gs.transport.Transport)

@@ -61,6 +61,35 @@ def test_a_saving_under_four_percent_is_not_taken(pool):
     pool.run(nearly_minimal, 2)
 
 
+def bytes_sent(work):
+    work()
+    with gs.profile() as profile:
+        work()
+    return {record.op: record.bytes_sent for record in profile.records}
+
+
+def halves(mesh):
+    """From rank 0 to rank 1: two sources with many destinations, and many sources with one."""
+    sources, destinations = [0] * 3 + [1] * 3 + [2, 3, 4, 5], [6, 7, 8] * 2 + [9] * 4
+    graph = gs.DistGraph.from_global(torch.tensor([sources, destinations]), 12, partitioner="even")
+    x = graph.shard(torch.ones(12, 8, dtype=torch.bfloat16)).requires_grad_()
+    weight = torch.ones(len(graph.edge_ids), device=mesh.device)
+    gat = gs.nn.GATConv(8, 8, add_self_loops=False).to(mesh.device, x.dtype)
+    half, wide, op = 16, 32, ("dist_aggregate", "dist_aggregate.backward")[mesh.rank]
+    # The gradient of a copy is a sum and the other way round; one copy alone is padded to two.
+    fixed = bytes_sent(lambda: gs.dist_aggregate(x, graph).sum().backward())
+    assert fixed[op] == (2 * half + wide, 2 * wide + 2 * half)[mesh.rank]
+    for options in {"edge_weight": weight}, {"reduce": "max"}:
+        sent = bytes_sent(lambda: gs.dist_aggregate(x, graph, **options).sum().backward())  # noqa: B023
+        assert sent[op] == 6 * (half, wide)[mesh.rank]
+    logit = 4
+    assert sum(bytes_sent(lambda: gat(x, graph)).values()) == (6 * (half + logit), 0)[mesh.rank]
+
+
+def test_rows_of_halves_travel_as_halves_and_their_sums_as_float32(run):
+    run(halves, 2)
+
+
 class Largest(TorchDispatchMode):
     size = 0
 
