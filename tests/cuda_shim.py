@@ -26,7 +26,7 @@ from gnnscatter.kernels import cuda as cuda_kernels
 from gnnscatter.kernels.cuda import _compile, _launch
 from gnnscatter.transport import _nvshmem_world
 
-HEADERS = Path(__file__).with_name("cuda")
+HEADERS = Path(__file__).parents[1] / "ci" / "emulator" / "shim"
 HEAP_BYTES, FRONT = 1 << 28, 4096
 _FLAGS = ["-std=c++17", "-O1", "-fPIC", "-shared"]
 _FLAGS += ["-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing"]

@@ -1,0 +1,180 @@
+"""`nvshmem.bindings`, with the faults of NVSHMEM 3.4.5 that a Machine asks for.
+
+Like the real library, it raises nothing when it fails: it returns, hangs, or ends the process.
+"""
+
+import ctypes
+import os
+import secrets
+import signal
+import sys
+import threading
+from types import ModuleType, SimpleNamespace
+from typing import Any, NoReturn
+
+from . import machine
+from .counters import recorded
+from .heap import Heap, free_on_card
+from .machine import is_among
+from .native import card
+
+_BOOTSTRAPPED, _READY, _SHARING_WITHOUT_MPS, _SHARING_WITH_MPS = 1, 2, 3, 4
+_INVALID_VALUE = 1
+_BINDINGS = (
+    "InitAttr barrier_all_on_stream cumodule_finalize cumodule_init free get_uniqueid "
+    "hostlib_finalize hostlib_init_attr init_status malloc my_pe n_pes ptr set_attr_uniqueid_args "
+    "uniqueid"
+)
+
+
+class _Struct:
+    def __init__(self, size: int) -> None:
+        self._bytes = ctypes.create_string_buffer(size)
+        self.ptr = ctypes.addressof(self._bytes)
+
+
+class Library:
+    heap: Heap
+
+    def __init__(self) -> None:
+        self.status, self.pe, self.count = 0, -1, -1
+        self.modules: set[int] = set()
+        self._has_teams = False
+
+    def uniqueid(self) -> _Struct:
+        return _Struct(128)
+
+    def InitAttr(self) -> _Struct:
+        return _Struct(144)
+
+    def init_status(self) -> int:
+        return self.status
+
+    def my_pe(self) -> int:
+        return self.pe
+
+    def n_pes(self) -> int:
+        return self.count
+
+    def get_uniqueid(self, address: int) -> None:
+        ctypes.memmove(address, secrets.token_hex(8).encode(), 16)
+
+    def set_attr_uniqueid_args(self, pe: int, count: int, unique_id: int, attributes: int) -> None:
+        self.pe, self.count, self._job = pe, count, ctypes.string_at(unique_id, 16).decode()
+
+    def hostlib_init_attr(self, flags: int, attributes: int) -> None:
+        """A PE whose set-up fails returns as if all were well. The others wait for it for ever."""
+        emulated, failure = machine.current(), _failing_step()
+        sharing = emulated.shared_card and self.count > 1
+        self.status = _BOOTSTRAPPED
+        self.heap = Heap(self._job, self.pe, self.count)
+        if failure == "device":
+            return
+        self.heap.meet("connections")
+        # The status is set before the proxy and the teams are, and MPS is looked for after them.
+        self.status = _SHARING_WITH_MPS if sharing else _READY
+        if failure:
+            return
+        self.heap.meet("teams")
+        self.heap.grow(emulated.heap_bytes or emulated.heap_step)
+        self._has_teams = True
+        if sharing and not emulated.mps:
+            self.status = _SHARING_WITHOUT_MPS
+
+    def cumodule_init(self, module: int) -> int:
+        if self.status < _READY:
+            return _INVALID_VALUE
+        self.modules.add(module)
+        return 0
+
+    def cumodule_finalize(self, module: int) -> int:
+        self.modules.remove(module)
+        return 0
+
+    def malloc(self, size: int) -> int:
+        if not size:
+            return 0
+        self._begin("malloc")
+        self.heap.meet("malloc", size)
+        address, emulated = self.heap.allocate(size), machine.current()
+        if not address and emulated.heap_bytes is None:
+            more = -(-size // emulated.heap_step) * emulated.heap_step  # however much is free
+            if self.heap.cost(more) > free_on_card() or is_among(emulated.growth_fails_on):
+                self.heap.unmap()  # and PEs that could grow wait for this one for ever
+                return 0
+            self.heap.grow(more)
+            address = self.heap.allocate(size)
+        self.heap.meet("malloc")
+        return address
+
+    def free(self, address: int) -> None:
+        self._begin("free")
+        offset = address - self.heap.bases[self.pe]
+        self.heap.meet("free", offset)  # which does not wait for torch's streams
+        ctypes.memset(address, 0xAB, self.heap.blocks.pop(offset) - offset)
+
+    def ptr(self, address: int, pe: int) -> int:
+        heap = self.heap
+        return (address - heap.bases[self.pe] + heap.bases[pe]) * heap.reachable[pe]
+
+    def barrier_all_on_stream(self, stream: int) -> None:
+        self._begin("barrier_all_on_stream")
+        self.heap.barrier(stream)
+        if self.status == _SHARING_WITHOUT_MPS:
+            self.heap.meet("barrier")
+
+    def hostlib_finalize(self) -> None:
+        self._begin("hostlib_finalize")
+        if self.modules or self.heap.blocks:
+            raise AssertionError("a module or a symmetric allocation was not released")
+        self.heap.meet("finalize")
+        card.reach_all()
+        self.heap.meet("finalize")
+        self.heap.close()
+        self.status, self._has_teams = 0, False
+
+    def check_launch(self, module: int, kernel: str) -> None:
+        """Of a kernel that calls NVSHMEM."""
+        if module not in self.modules:
+            raise RuntimeError(f"{kernel}: its module is not registered with NVSHMEM")
+        if kernel == "meet" and self.status == _SHARING_WITHOUT_MPS:
+            raise RuntimeError("a kernel waits for a peer on a card that is shared without MPS")
+
+    def _begin(self, call: str) -> None:
+        """Every collective call holds a barrier of the world's team, with cells in the heap."""
+        if self.status < _READY:
+            _exit("nvshmem initialization failed, exiting")
+        if not self._has_teams:  # the table of teams is a null pointer
+            print(f"NVSHMEM: {call} after a failed set-up", file=sys.stderr, flush=True)
+            signal.raise_signal(signal.SIGSEGV)
+        if not self.heap.is_mapped:
+            _exit("cuda failed with an illegal memory access was encountered")
+        if call == machine.current().hangs_in and is_among(machine.current().hangs_on):
+            threading.Event().wait()
+
+
+def _failing_step() -> str | None:
+    emulated = machine.current()
+    step = emulated.set_up_fails if is_among(emulated.set_up_fails_on) else None
+    no_proxy = (
+        os.environ.get("NVSHMEM_REMOTE_TRANSPORT", "").lower() == "none"
+        and os.environ.get("NVSHMEM_DISABLE_LOCAL_ONLY_PROXY") == "1"
+    )
+    return None if step == "default proxy" and no_proxy else step
+
+
+def _exit(message: str) -> NoReturn:
+    print(f"NVSHMEM: {message}", file=sys.stderr, flush=True)
+    os._exit(255)
+
+
+library = Library()
+
+
+def modules() -> dict[str, ModuleType]:
+    package: Any = ModuleType("nvshmem")
+    package.bindings = bindings = ModuleType("nvshmem.bindings")
+    vars(bindings)["Flags"] = SimpleNamespace(INIT_WITH_UNIQUEID=8)
+    for name in _BINDINGS.split():
+        setattr(bindings, name, recorded(f"nvshmem.bindings.{name}", getattr(library, name)))
+    return {"nvshmem": package, "nvshmem.bindings": bindings}

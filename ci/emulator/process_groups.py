@@ -1,0 +1,125 @@
+"""torch.distributed on the card's tensors. A CPU build has gloo for host tensors, and no NCCL.
+
+Each collective's CUDA kernel passes the call to `nccl.py` if its group was made for NCCL. For gloo
+it copies the tensors to the host and back, as a CUDA build does.
+"""
+
+import collections
+import functools
+import warnings
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from . import nccl
+
+# Each writes its first argument.
+_COLLECTIVES = (
+    "_allgather_base_ _reduce_scatter_base_ allgather_ allgather_coalesced_ "
+    "allgather_into_tensor_coalesced_ allreduce_ allreduce_coalesced_ alltoall_ alltoall_base_ "
+    "barrier broadcast_ gather_ reduce_ reduce_scatter_ reduce_scatter_tensor_coalesced_ scatter_"
+)
+_communicators: weakref.WeakKeyDictionary[dist.ProcessGroup, nccl.Communicator]
+_communicators = weakref.WeakKeyDictionary()
+# C++ holds only its half of a Work. This keeps Python's half until the caller has taken it.
+_recent: collections.deque[dist.Work] = collections.deque(maxlen=64)
+_kernels: list[torch.library.Library] = []
+
+
+class _GlooWork(dist.Work):
+    def __init__(self, op: Any, args: list[Any]) -> None:
+        super().__init__()
+        staged = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), args)
+        self._work = nccl.work_of(op(*staged))
+        self._outputs, self._staged = tree_leaves(args[0]), tree_leaves(staged[0])
+        self._copied = torch.cuda.Event()
+
+    def is_completed(self) -> bool:
+        return self._work.is_completed()
+
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        self._work.wait(timeout)
+        if self._outputs:
+            for output, staged in zip(self._outputs, self._staged, strict=True):
+                output.data.copy_(staged, non_blocking=True)
+            self._outputs = self._staged = []
+            self._copied.record()
+        self._copied.wait()
+        return True
+
+    def get_future(self) -> torch.futures.Future:
+        outputs = self._outputs
+        self.wait()
+        return nccl.future_of(outputs)
+
+
+def _collective(op: Any, *given: Any) -> Any:
+    parameters = op._schema.arguments
+    args = [*given, *(each.default_value for each in parameters[len(given) :])]
+    names = [each.name for each in parameters]
+    group = dist.ProcessGroup.unbox(args[names.index("process_group")])
+    with torch._C.DisableTorchFunction():
+        devices = {each.device for each in tree_leaves(args) if isinstance(each, Tensor)}
+        if len(devices) > 1:
+            raise RuntimeError(f"Expected all tensors of {op} to be on the same device: {devices}")
+        if communicator := _communicators.get(group):
+            work: dist.Work = communicator.start(op, dict(zip(names, args, strict=True)), *devices)
+        else:
+            work = _GlooWork(op, args)
+    _recent.append(work)
+    return work.boxed() if len(op._schema.returns) == 1 else (args[0], work.boxed())
+
+
+def _not_emulated(*_: object) -> None:
+    raise NotImplementedError("send and recv of a card's tensors are not emulated")
+
+
+def _making_nccl(make: Callable[..., Any]) -> Callable[..., Any]:
+    """torch makes a gloo group, which then goes by the name that was asked for."""
+
+    @functools.wraps(make)
+    def wrapper(size: int, rank: int, ranks: Any, backend: str, *args: Any, **options: Any) -> Any:
+        if "nccl" not in backend and backend != dist.Backend.UNDEFINED:
+            return make(size, rank, ranks, backend, *args, **options)
+        options |= {"backend_options": None, "device_id": None}
+        group, store = make(size, rank, ranks, dist.Backend("gloo"), *args, **options)
+        if store is not None:  # this rank is a member
+            c10d._world.pg_map[group] = backend, store
+            c10d._world.pg_backend_config[group] = "cpu:gloo,cuda:nccl"
+            communicator = nccl.Communicator(store, rank, size, options["timeout"])
+            _communicators[group] = communicator
+        return group, store
+
+    return wrapper
+
+
+def _ending_nccl(name: str) -> None:
+    end_gloo = getattr(dist.ProcessGroup, name)
+
+    def end(group: dist.ProcessGroup) -> None:
+        if communicator := _communicators.get(group):
+            getattr(communicator, name)()
+        end_gloo(group)
+
+    setattr(dist.ProcessGroup, name, end)
+
+
+def install() -> None:
+    _kernels.append(kernels := torch.library.Library("c10d", "IMPL"))
+    with warnings.catch_warnings(action="ignore"):  # that these replace torch's own
+        for name in _COLLECTIVES.split():
+            kernel = functools.partial(_collective, getattr(torch.ops.c10d, name).default)
+            kernels.impl(name, kernel, "CUDA", allow_override=True)
+        for name in ("send", "recv_", "recv_any_source_"):
+            kernels.impl(name, _not_emulated, "CUDA", allow_override=True)
+    c10d._new_process_group_helper = _making_nccl(c10d._new_process_group_helper)
+    dist.is_nccl_available = lambda: True
+    _ending_nccl("shutdown")
+    _ending_nccl("abort")
