@@ -14,17 +14,18 @@ import time
 import traceback
 from pathlib import Path
 
+import emulator
 import pytest
 import torch
 import torch.distributed as dist
-from pool import CONTEXT, DEVICE
+from pool import CONTEXT, DEVICE, EMULATED, build_emulator, emulate
 
 import gnnscatter as gs
 
 PATIENCE = 200  # for what must happen, on however busy a machine
 
 
-def _rank(rank, size, store, pipe, prepare, fn, args, options):
+def _rank(rank, size, store, pipe, prepare, machine, fn, args, options):
     os.setpgrp()
     gc.freeze()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
@@ -33,6 +34,9 @@ def _rank(rank, size, store, pipe, prepare, fn, args, options):
     try:
         if prepare:
             prepare(rank)
+        if machine:
+            emulate(machine, os.path.dirname(store))
+            options = {"device": "cuda"} | options
         dist.init_process_group("gloo", f"file://{store}", world_size=size, rank=rank)
         torch.manual_seed(0)
         pipe.send((True, fn(gs.init(**{"device": DEVICE, "timeout": 120} | options), *args)))
@@ -43,13 +47,19 @@ def _rank(rank, size, store, pipe, prepare, fn, args, options):
 
 
 class Job(contextlib.AbstractContextManager):
-    """Runs `fn(mesh, *args)` on new ranks, after `prepare(rank)`. Leaving the block kills them."""
+    """Runs `fn(mesh, *args)` on new ranks, after `prepare(rank)`. Leaving the block kills them.
 
-    def __init__(self, fn, size, *args, prepare=None, **options):
+    With an `emulator.Machine`, the ranks have its cards.
+    """
+
+    def __init__(self, fn, size, *args, prepare=None, machine=None, **options):
+        if machine := machine or (EMULATED and emulator.Machine()):
+            build_emulator()
         self.folder, self.processes, self.pipes = tempfile.TemporaryDirectory(), [], []
         for rank in range(size):
             ours, theirs = CONTEXT.Pipe(duplex=False)
-            job = rank, size, f"{self.folder.name}/store", theirs, prepare, fn, args, options
+            store = f"{self.folder.name}/store"
+            job = rank, size, store, theirs, prepare, machine, fn, args, options
             self.processes.append(CONTEXT.Process(target=_rank, args=job, daemon=True))
             self.processes[-1].start()
             self.pipes.append(ours)
@@ -152,10 +162,11 @@ class Torchrun(contextlib.AbstractContextManager):
 
     def __init__(self, options, arguments, prefix=(), environment=None):
         self.log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        environment = (emulator.environment() if EMULATED else {}) | (environment or {})
         torchrun = [sys.executable, "-m", "torch.distributed.run", *options.split()]
         self.process = subprocess.Popen(
             [*prefix, *torchrun, "-m", "gnnscatter_apps", *map(str, arguments), "--device", DEVICE],
-            env=os.environ | {"OMP_NUM_THREADS": "1"} | (environment or {}),
+            env=os.environ | {"OMP_NUM_THREADS": "1"} | environment,
             stdout=self.log,
             stderr=subprocess.STDOUT,
         )

@@ -1,14 +1,17 @@
 """Real rank processes that tests share, because starting torch is slow."""
 
+import functools
 import multiprocessing
 import os
 import pickle
+import shutil
 import tempfile
 import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -20,9 +23,31 @@ CONTEXT.set_forkserver_preload(
     ["gnnscatter", "gnnscatter.kernels.cpu", "torch_geometric", "pytest"]
 )
 DEVICE = os.environ.get("GNNSCATTER_TEST_DEVICE", "cpu")
+EMULATED = DEVICE == "emulated"
+DEVICE = "cuda" if EMULATED else DEVICE
 
 
-def _serve(rank, pipe):
+@functools.cache
+def build_emulator():
+    """Before any rank needs it. Skips the test where there can be no emulated card."""
+    if shutil.which("g++") is None or torch.version.cuda:
+        pytest.skip("needs g++ and a CPU build of torch to emulate a card")
+    from emulator import builds
+
+    builds.everything()
+
+
+def emulate(machine, folder):
+    """In a rank. Jobs with different folders are on different hosts, as far as cards go."""
+    import emulator
+
+    from gnnscatter.transport import _nvshmem_world
+
+    emulator.install(machine)
+    _nvshmem_world._BARRIER_FOLDER = folder
+
+
+def _serve(rank, pipe, emulated):
     torch.set_num_threads(1)
     os.environ["LOCAL_RANK"] = str(rank)
     mesh = None
@@ -34,13 +59,15 @@ def _serve(rank, pipe):
         try:
             start, fn, args = pickle.loads(job)
             if start:
-                path, size, options = start
+                path, size, machine, options = start
                 if mesh is not None:
                     gs.shutdown()
                     dist.destroy_process_group()
                     mesh = None
             if start and rank < size:
                 os.environ["LOCAL_WORLD_SIZE"] = str(size)
+                if emulated:
+                    emulate(machine, os.path.dirname(path))
                 store, patience = dist.FileStore(path, size), timedelta(seconds=120)
                 dist.init_process_group("gloo", None, patience, size, rank, store)
                 mesh = gs.init(**options)
@@ -57,27 +84,32 @@ class Pool:
 
     `fn` is a module-level function. Every rank starts it with torch's seed at 0. The mesh is kept
     from call to call while the size and options stay the same and it hasn't failed.
+
+    `emulated` ranks have the cards of an `emulator.Machine`, which `run` takes as `machine`.
     """
 
-    def __init__(self):
-        self.workers, self.job, self.jobs = [], None, 0
+    def __init__(self, emulated=EMULATED):
+        if emulated:
+            build_emulator()
+        self.workers, self.job, self.jobs, self.emulated = [], None, 0, emulated
         self.folder = tempfile.TemporaryDirectory()
 
-    def run(self, fn, size, *args, **options):
+    def run(self, fn, size, *args, machine=None, **options):
         options = {"device": DEVICE, "timeout": 120.0} | options
         while len(self.workers) < size:
             ours, theirs = CONTEXT.Pipe()
-            process = CONTEXT.Process(target=_serve, args=(len(self.workers), theirs), daemon=True)
+            worker = len(self.workers), theirs, self.emulated
+            process = CONTEXT.Process(target=_serve, args=worker, daemon=True)
             process.start()
             theirs.close()
             self.workers.append((process, ours))
         start = None
-        if self.job != (size, options):
+        if self.job != (size, machine, options):
             self.jobs += 1
-            start = (f"{self.folder.name}/{self.jobs}", size, options)
+            start = (f"{self.folder.name}/{self.jobs}", size, machine, options)
         # Ranks that sit a new job out must still leave the old one.
         jobs = dict.fromkeys(range(len(self.workers) if start else size), (start, fn, args))
-        self.job = (size, options)
+        self.job = (size, machine, options)
         try:
             replies = self._exchange(jobs)
         except BaseException:

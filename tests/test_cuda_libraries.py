@@ -11,13 +11,15 @@ from unittest import mock
 import pytest
 import torch
 from cuda_pools import emulated  # noqa: F401
-from cuda_shim import Machine, state
+from emulator import Machine, counting
 from pool import Pool
 
 import gnnscatter as gs
 from gnnscatter.transport import _courier, _nvshmem_world
 from gnnscatter.transport._interface import Unavailable
 from gnnscatter.transport._requirements import lacks_nvshmem
+
+ON_CPU = {"backend": "torch", "device": "cpu"}
 
 
 @pytest.fixture
@@ -31,7 +33,7 @@ def fresh():
     """Ranks that no other test uses, on a machine with no GPU."""
     if torch.cuda.is_available():
         pytest.skip("needs a machine with no GPU")
-    ranks = Pool()
+    ranks = Pool(emulated=False)
     yield ranks
     ranks.close()
 
@@ -53,7 +55,7 @@ def bootstrap(mesh):
 
 
 def test_the_real_bootstrap_runs_and_a_failed_gpu_set_up_is_an_exception(libraries, fresh):
-    for rank, (status, pe, count, messages) in enumerate(fresh.run(bootstrap, 2, backend="torch")):
+    for rank, (status, pe, count, messages) in enumerate(fresh.run(bootstrap, 2, **ON_CPU)):
         assert (status, pe, count) == (1, rank, 2)
         assert "found each other, but the GPU set-up failed" in messages[0]
         assert "an earlier job in this process failed" in messages[1]
@@ -75,20 +77,22 @@ def choose_for_a_gpu(mesh, absent):
 
 
 def test_auto_says_once_why_it_does_without_nvshmem(libraries, fresh):
-    (first, [why]), second = fresh.run(choose_for_a_gpu, 2, "nvshmem.bindings", backend="torch")
+    (first, [why]), second = fresh.run(choose_for_a_gpu, 2, "nvshmem.bindings", **ON_CPU)
     assert (first, second) == ("torch", ("torch", []))
     assert re.search(r"rank 1: nvshmem.bindings cannot be imported .* pip install", why)
 
 
 def test_a_gpu_job_without_the_kernels_packages_is_refused(libraries, fresh):
-    for message in fresh.run(choose_for_a_gpu, 2, "cupy", backend="torch"):
+    for message in fresh.run(choose_for_a_gpu, 2, "cupy", **ON_CPU):
         assert re.search(r'cupy cannot be imported .* pip install .* device="cpu"', message)
 
 
-def use_everything(mesh):
-    gs.testing.check_transport(mesh, 1)
+def use_everything(_):
     gs.shutdown()
-    return set(state.calls)
+    with counting() as counts:
+        gs.testing.check_transport(gs.init(backend="nvshmem"), 1)
+        gs.shutdown()
+    return set(counts.calls)
 
 
 def signature_of(function):
@@ -108,8 +112,8 @@ def signature_of(function):
 
 
 def test_our_arguments_bind_to_the_real_signatures(libraries, emulated):
-    calls = emulated.run(use_everything, 2, machine=Machine(shared_card=True))[0]
-    calls |= emulated.run(use_everything, 2, machine=Machine())[0]
+    calls = emulated.run(use_everything, 2, machine=Machine(shared_card=True), backend="torch")[0]
+    calls |= emulated.run(use_everything, 2, backend="torch")[0]
     assert len({name for name, _, _ in calls}) > 30
     for name, count, keywords in sorted(calls):
         signature_of(pkgutil.resolve_name(name)).bind(*range(count), **dict.fromkeys(keywords))

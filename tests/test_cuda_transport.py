@@ -1,4 +1,4 @@
-"""The nvshmem transport: on the shim in every arrangement of PEs, and on a GPU if there is one."""
+"""The nvshmem transport: emulated in every arrangement of PEs, and on a GPU if there is one."""
 
 import contextlib
 import functools
@@ -8,19 +8,17 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-import cuda_shim
 import pytest
 import reference
 import torch
 from cuda_pools import disposable, emulated, gpu  # noqa: F401
-from cuda_shim import Machine, state
+from emulator import Machine, counting, cupy, nvshmem
 from fresh import all_are_here
 from reference import close, exact, part, uneven
 
 import gnnscatter as gs
 from gnnscatter import _operator
 from gnnscatter.kernels.cuda import _launch
-from gnnscatter.kernels.cuda._compile import RMA
 from gnnscatter.transport import Outgoing, _courier, _nvshmem
 
 check_transport = gs.testing.check_transport
@@ -28,9 +26,10 @@ ARRANGEMENTS = [(1, "all"), (2, "all"), (2, "none"), (3, "all"), (3, "none"), (3
 
 
 def conform(mesh):
-    state.launches.clear(), state.calls.clear()
-    check_transport(mesh)
-    return {name.split("_")[0] for name, _ in state.launches}, {call[0] for call in state.calls}
+    with counting() as counts:
+        check_transport(mesh)
+    kernels = {launch.name.split("_")[0] for launch in counts.launches}
+    return kernels, {call.name for call in counts.calls}
 
 
 @pytest.mark.parametrize("shared_card", [False, True], ids=["signals", "barriers"])
@@ -94,18 +93,8 @@ def test_results_and_gradients(gpu, size, backend):
     assert gpu.run(check_everything, size, backend=backend) == [backend] * size
 
 
-class Card(str):
-    """The CPU to torch, and a GPU to the choice of a transport."""
-
-    type, index = "cuda", 0
-
-
 def choose(mesh):
-    with (
-        mock.patch.object(mesh._graph, "device", Card("cpu")),
-        mock.patch.object(_courier, "lacks_kernels", return_value=None),
-        warnings.catch_warnings(record=True) as caught,
-    ):
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         backend = _courier.Courier(mesh._graph, "auto", True, False).backend
     return backend, ["self-check" in str(each.message) for each in caught]
@@ -116,8 +105,8 @@ def test_auto_takes_nvshmem_on_a_gpu(disposable):
 
 
 def test_auto_falls_back_when_the_self_check_fails(disposable):
-    cuda_shim.build(disposable.builds, RMA, "rma_faulty", FAULTS["no quiet after gets"][0])
-    results = disposable.run(choose, 2, machine=Machine("none", rma="rma_faulty"), backend="torch")
+    machine = Machine("none", rma_edit=FAULTS["no quiet after gets"][0])
+    results = disposable.run(choose, 2, machine=machine, backend="torch")
     assert results == [("torch", [True]), ("torch", [])]
 
 
@@ -147,34 +136,34 @@ def ring(mesh, rows=4, width=8):
 def planned_step(mesh):
     graph = gs.DistGraph.from_global(torch.randint(20, (2, 6000)), 20)
     layer, x = gs.nn.GCNConv(8, 4), graph.shard(torch.randn(20, 8)).requires_grad_()
+    layer.to(mesh.device)
 
     def step():
         messages = gs.dist_gather(layer(x, graph), graph.src)
         gs.dist_scatter(messages, graph.dst, reduce="mean").sum().backward()
 
     step()
-    state.calls.clear(), state.launches.clear()
-    with contextlib.ExitStack() as stack:
-        for read in ("item", "tolist", "nonzero", "cpu", "numpy", "__int__", "__bool__"):
-            stack.enter_context(mock.patch.object(torch.Tensor, read, side_effect=AssertionError))
+    with counting() as counts:
         step()
-    return {call[0] for call in state.calls}, state.launches
+    return counts
 
 
 def test_a_planned_step_never_waits_or_allocates_and_overlaps_local_edges(emulated):
-    calls, launches = emulated.run(planned_step, 2)[0]
-    assert not [call for call in calls if "synchronize" in call or call.startswith("nvshmem")]
-    streams = "".join(stream[0] for _, stream in launches)
-    assert launches[0] == ("meet", "side") and "sccc" in streams
+    counts = emulated.run(planned_step, 2)[0]
+    assert not counts.syncs
+    assert not [call for call in counts.calls if call.name.startswith("nvshmem")]
+    streams = "".join("s" if launch.stream else "c" for launch in counts.launches)  # side, current
+    assert counts.launches[0].name == "meet" and streams[0] == "s" and "sccc" in streams
 
 
 def change_streams(mesh):
-    (x, plan), cuda, other = ring(mesh), state.cuda, cuda_shim.Stream()
-    with cuda.stream(other):
-        gs.dist_gather(x, plan)
-    assert cuda.side.is_behind(other)  # it reads the inbox there
-    gs.dist_gather(x, plan)
-    assert not cuda.side.is_behind(other)
+    (x, plan), other = ring(mesh), torch.cuda.Stream()
+    gs.dist_gather(x, plan).cpu()
+    with torch.cuda.stream(other):
+        first = gs.dist_gather(x, plan)  # it reads the inbox there
+    assert (gs.dist_gather(x + 2, plan) == 3 - mesh.rank).all()
+    other.synchronize()
+    assert (first == 1 - mesh.rank).all()
     with (
         mock.patch("torch.cuda.is_current_stream_capturing", return_value=True),
         pytest.raises(RuntimeError, match="a CUDA graph cannot hold an exchange"),
@@ -207,10 +196,10 @@ def test_rows_in_flight_live_until_the_streams_join(emulated):
 
 def look_up_on_a_new_thread(mesh):
     (x, plan), get_function = ring(mesh), "cupy.cuda.function.Module.get_function"
-    _launch.loaded.cache_clear(), state.calls.clear()
-    with ThreadPoolExecutor(1) as thread:
+    _launch.loaded.cache_clear()
+    with counting() as counts, ThreadPoolExecutor(1) as thread:
         exact(thread.submit(gs.dist_gather, x, plan).result(), x)
-    calls = [call[0] for call in state.calls]
+    calls = [call.name for call in counts.calls]
     assert "torch.cuda.mem_get_info" in calls[: calls.index(get_function)]
 
 
@@ -221,11 +210,14 @@ def test_a_thread_gets_a_context_before_it_looks_up_a_kernel(emulated):
 def outrun(mesh):
     """Hosts run ahead of their streams, so rank 0 starts anew while rank 1 reads its inbox."""
     transport, route = mesh._courier.transport, ring(mesh)[1]._gather.routes[0]
+    copies = {}
     for value in (1, 2):
         transport.start(route, Outgoing(torch.float32, (8,), lambda out, _: out.fill_(value)))
-        inbox = transport.wait()
-        time.sleep(0.2 * mesh.rank)
-        assert (inbox == value).all()
+        copies[value] = transport.wait().clone()
+    if mesh.rank == 0:
+        torch.cuda.synchronize()
+    all_are_here()
+    assert all((copy == value).all() for value, copy in copies.items())
 
 
 @pytest.mark.parametrize("shared_card", [False, True], ids=["signals", "barriers"])
@@ -252,7 +244,7 @@ def job(**options):
     """In place of the pool's, which is on the torch backend. A failure spoils the pool's ranks."""
     gs.shutdown()
     try:
-        yield gs.init(device="cpu", **options)
+        yield gs.init(**options)
     finally:
         gs.shutdown()
 
@@ -269,7 +261,7 @@ def refusals(pool, size, machine, **options):
 
 
 def test_the_nvshmem_backend_explains_a_cpu_device(pool):
-    messages = pool.run(refusal, 2, {}, backend="torch", device="cpu")
+    messages = pool.run(refusal, 2, {"device": "cpu"}, backend="torch", device="cpu")
     pool.job = None
     assert all("needs a GPU, but the device is cpu" in message for message in messages)
 
@@ -280,7 +272,7 @@ def test_two_groups_cannot_share_cards_without_mps(disposable):
 
 
 def test_a_set_up_that_fails_on_one_rank_is_an_error_on_all(disposable):
-    for message in refusals(disposable, 3, Machine(broken_rank=1)):
+    for message in refusals(disposable, 3, Machine(set_up_fails="device", set_up_fails_on=(1,))):
         assert "on rank 1" in message and "GPU set-up failed" in message
 
 
@@ -290,7 +282,7 @@ def test_a_full_gpu_is_an_error_before_nvshmem_starts(disposable):
 
 
 def refusal_beside_another_library(mesh):
-    state.nvshmem.status, state.nvshmem.pe, state.nvshmem.count = 2, mesh.rank, 8
+    nvshmem.library.status, nvshmem.library.pe, nvshmem.library.count = 2, mesh.rank, 8
     return refusal(mesh, {})
 
 
@@ -301,7 +293,7 @@ def test_an_nvshmem_that_runs_on_other_ranks_is_not_adopted(disposable):
 
 def refusal_of_a_launch(mesh):
     if mesh.rank == 1:
-        cuda_shim.Module.check_order = mock.Mock(side_effect=RuntimeError("no kernel image"))
+        cupy._check_launch = mock.Mock(side_effect=RuntimeError("no kernel image"))
     return refusal(mesh, {})
 
 
@@ -323,10 +315,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_shim_catches_a_planted_fault(disposable, fault):
     edit, message = FAULTS[fault]
-    cuda_shim.build(disposable.builds, RMA, "rma_faulty", edit)
-    assert all(
-        message in each for each in refusals(disposable, 2, Machine("none", rma="rma_faulty"))
-    )
+    assert all(message in each for each in refusals(disposable, 2, Machine("none", rma_edit=edit)))
 
 
 def too_small(mesh):
@@ -353,8 +342,8 @@ def restart(_):
         with job(backend="nvshmem") as mesh:
             x, plan = ring(mesh)
             gs.dist_gather(x, plan, async_op=True)
-            assert state.nvshmem.status >= 2
-        assert state.nvshmem.status == 0
+            assert nvshmem.library.status >= 2
+        assert nvshmem.library.status == 0
 
 
 @pytest.mark.parametrize("shared_card", [False, True], ids=["signals", "barriers"])
@@ -369,7 +358,7 @@ def exit_early(mesh):
     else:
         time.sleep(0.2)
         gs.shutdown()
-    return state.nvshmem.status
+    return nvshmem.library.status
 
 
 def test_nobody_finalises_alone(disposable):
@@ -397,7 +386,7 @@ def stall(mesh, how, timeout):
     return str(caught.value)
 
 
-ALONE = {"device": torch.device("cpu"), "rank": 0, "ranks": [0], "share": lambda value: [value]}
+ALONE = {"device": torch.device("cuda", 0), "rank": 0, "ranks": [0], "share": lambda value: [value]}
 
 
 def test_a_late_device_is_a_rank_failure_at_the_next_call(disposable):
