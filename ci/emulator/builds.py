@@ -43,7 +43,7 @@ const char* shim_parameters(void (*)(P...)) {
 def card() -> Path:
     """The library that gives a CPU build of torch a CUDA device."""
     root, folder = Path(torch.__file__).parent, HERE / "card"
-    flags = ["-std=c++20", "-fPIC", "-w", f"-I{root / 'include'}"]
+    flags = ["-std=c++20", "-O1", "-fPIC", "-w", f"-I{root / 'include'}"]
     flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
 
     def compiled(source: Path) -> Path:
@@ -59,8 +59,8 @@ def card() -> Path:
 
 @functools.cache
 def runtime() -> Path:
-    """The library that runs a kernel's threads, and NVSHMEM's device calls."""
-    sources = [SHIM / "runtime.cpp", HERE / "doorbell.cpp"]
+    """The library that runs a kernel's threads, and has NVSHMEM's symbols."""
+    sources = [SHIM / "runtime.cpp", HERE / "doorbell.cpp", HERE / "host_library.cpp"]
     inputs = [*sources, *_headers(SHIM), *_KERNEL_FLAGS]
     return _cached("runtime.so", inputs, lambda to: _gxx(*_KERNEL_FLAGS, *sources, "-o", to))
 

@@ -46,6 +46,11 @@ class Heap:
         self.meet("init")
         os.unlink(paths[pe])
         self._doorbell.connect()
+
+    def open(self, size: int) -> None:
+        """The end of a set-up that has worked. From here on, kernels can call NVSHMEM."""
+        pe, count = self.pe, self.count
+        self.grow(size)
         bases, reachable = (c_void_p * count)(*self.bases), (c_bool * count)(*self.reachable)
         runtime.shim_join(pe, count, bases, reachable, _RESERVED)
         bells = [peer.fileno() for peer in self._doorbell.peers]

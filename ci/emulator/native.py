@@ -1,12 +1,13 @@
 """Python's side of the C++ in card/ and of the shim's runtime."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
 import os
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_char_p, c_int64
 from typing import Any, NamedTuple
 
@@ -66,15 +67,21 @@ _calls: dict[int, Callable[[], object]] = {}
 _tickets = itertools.count()
 
 
-@ctypes.CFUNCTYPE(None, c_int64)
-def _run_call(ticket: int) -> None:
+@contextlib.contextmanager
+def called_from_c() -> Iterator[None]:
+    """An exception ends the process, since ctypes would go on as if the work were done."""
     try:
-        with torch._C.DisableTorchFunction():
-            _calls.pop(ticket)()
-    except BaseException:  # ctypes would go on as if the work were done
+        yield
+    except BaseException:
         traceback.print_exc()
         sys.stderr.flush()
         os._exit(1)
+
+
+@ctypes.CFUNCTYPE(None, c_int64)
+def _run_call(ticket: int) -> None:
+    with called_from_c(), torch._C.DisableTorchFunction():
+        _calls.pop(ticket)()
 
 
 def call_later(stream: torch.Stream, function: Callable[[], object]) -> Mark:

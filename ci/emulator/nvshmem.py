@@ -1,18 +1,22 @@
-"""`nvshmem.bindings`, with the faults of NVSHMEM 3.4.5 that a Machine asks for.
+"""NVSHMEM 3.4.5's host library and `nvshmem.bindings`, with the faults that a Machine asks for.
 
 Like the real library, it raises nothing when it fails: it returns, hangs, or ends the process.
 """
 
 import ctypes
+import functools
+import importlib
 import os
 import secrets
 import signal
 import sys
 import threading
+from collections.abc import Callable
+from ctypes import c_int64
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
-from . import machine
+from . import builds, machine, native
 from .counters import recorded
 from .heap import Heap, free_on_card
 from .machine import is_among
@@ -25,6 +29,7 @@ _BINDINGS = (
     "hostlib_finalize hostlib_init_attr init_status malloc my_pe n_pes ptr set_attr_uniqueid_args "
     "uniqueid"
 )
+_thread = threading.local()
 
 
 class _Struct:
@@ -76,7 +81,7 @@ class Library:
         if failure:
             return
         self.heap.meet("teams")
-        self.heap.grow(emulated.heap_bytes or emulated.heap_step)
+        self.heap.open(emulated.heap_bytes or emulated.heap_step)
         self._has_teams = True
         if sharing and not emulated.mps:
             self.status = _SHARING_WITHOUT_MPS
@@ -150,7 +155,7 @@ class Library:
         if not self.heap.is_mapped:
             _exit("cuda failed with an illegal memory access was encountered")
         if call == machine.current().hangs_in and is_among(machine.current().hangs_on):
-            threading.Event().wait()
+            _hang()
 
 
 def _failing_step() -> str | None:
@@ -161,6 +166,13 @@ def _failing_step() -> str | None:
         and os.environ.get("NVSHMEM_DISABLE_LOCAL_ONLY_PROXY") == "1"
     )
     return None if step == "default proxy" and no_proxy else step
+
+
+def _hang() -> NoReturn:
+    """The bindings hold the GIL in these calls, which stops all of Python. ctypes releases it."""
+    libc = ctypes.CDLL(None) if getattr(_thread, "in_ctypes", False) else ctypes.PyDLL(None)
+    while True:
+        libc.pause()
 
 
 def _exit(message: str) -> NoReturn:
@@ -177,4 +189,42 @@ def modules() -> dict[str, ModuleType]:
     vars(bindings)["Flags"] = SimpleNamespace(INIT_WITH_UNIQUEID=8)
     for name in _BINDINGS.split():
         setattr(bindings, name, recorded(f"nvshmem.bindings.{name}", getattr(library, name)))
-    return {"nvshmem": package, "nvshmem.bindings": bindings}
+    return {"nvshmem": package, "nvshmem.bindings": bindings, "cuda.pathfinder": _pathfinder()}
+
+
+def _pathfinder() -> ModuleType:
+    """NVIDIA's module for finding libraries, which finds ours in place of NVSHMEM's."""
+    try:
+        finder: Any = importlib.import_module("cuda.pathfinder")
+    except ImportError:
+        finder = ModuleType("cuda.pathfinder")
+    load_other = getattr(finder, "load_nvidia_dynamic_lib", None)
+
+    def load(name: str) -> Any:
+        if name != "nvshmem_host" and load_other:
+            return load_other(name)
+        _fill_host_calls()
+        return SimpleNamespace(abs_path=str(builds.runtime()))
+
+    finder.load_nvidia_dynamic_lib = load
+    return finder
+
+
+@functools.cache
+def _fill_host_calls() -> ctypes.Array:
+    """The table of host_library.cpp. Its calls are counted under the names of their bindings."""
+    bindings, pointer = sys.modules["nvshmem.bindings"], ctypes.CFUNCTYPE(c_int64, c_int64)
+    functions = [bindings.malloc, bindings.free, bindings.barrier_all_on_stream]
+    functions.append(lambda _: bindings.hostlib_finalize())
+
+    def call(function: Callable[[int], int | None], argument: int) -> int:
+        with native.called_from_c():
+            _thread.in_ctypes = True
+            result = function(argument)
+            _thread.in_ctypes = False
+        return result or 0
+
+    address = ctypes.cast(native.runtime.entry("host_calls"), ctypes.c_void_p).value
+    table = (pointer * len(functions)).from_address(address)
+    table[:] = [pointer(functools.partial(call, function)) for function in functions]
+    return table  # which keeps the pointers alive

@@ -100,15 +100,17 @@ def _making_nccl(make: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _ending_nccl(name: str) -> None:
-    end_gloo = getattr(dist.ProcessGroup, name)
+def _ending_nccl(owner: type, name: str) -> None:
+    """Extend a method of torch's process groups, or of their backends, to the communicator."""
+    end_gloo = getattr(owner, name)
 
-    def end(group: dist.ProcessGroup) -> None:
-        if communicator := _communicators.get(group):
-            getattr(communicator, name)()
-        end_gloo(group)
+    def end(self: object) -> None:
+        for group, communicator in list(_communicators.items()):
+            if self is group or self is group._get_backend(torch.device("cuda")):
+                getattr(communicator, name)()
+        end_gloo(self)
 
-    setattr(dist.ProcessGroup, name, end)
+    setattr(owner, name, end)
 
 
 def install() -> None:
@@ -121,5 +123,6 @@ def install() -> None:
             kernels.impl(name, _not_emulated, "CUDA", allow_override=True)
     c10d._new_process_group_helper = _making_nccl(c10d._new_process_group_helper)
     dist.is_nccl_available = lambda: True
-    _ending_nccl("shutdown")
-    _ending_nccl("abort")
+    for owner in (dist.ProcessGroup, dist.ProcessGroupGloo):
+        _ending_nccl(owner, "shutdown")
+        _ending_nccl(owner, "abort")

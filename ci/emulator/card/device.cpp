@@ -121,6 +121,9 @@ struct Hooks final : at::CUDAHooksInterface {
   bool isAvailable() const override { return true; }
   bool hasCUDA() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  bool hasCUDART() const override { return true; }
+  long versionCUDART() const override { return 13000; }
+  std::string showConfig() const override { return "  - an emulated card\n"; }
   int getNumGPUs() const override { return MAX_CARDS; }
   c10::DeviceIndex deviceCount() const override { return MAX_CARDS; }
   c10::DeviceIndex current_device() const override { return card::current_device(); }
