@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,6 +50,8 @@ class DataParallel(DistributedDataParallel):
         if self._replicates:
             self._start_ddp(module, CheckedGroup(mesh._world), options)
             self.register_comm_hook(sums, _sum_bucket)
+            if mesh.device.type == "cuda":
+                sums.after_backward = functools.partial(_order_buckets, weakref.ref(self))
         else:  # DDP refuses a module that leaves it nothing to do
             nn.Module.__init__(self)
             self.module, self.require_backward_grad_sync = module, True
@@ -100,6 +104,7 @@ class _Sums:
             p for p in parameters if isinstance(p, ShardedParameter) and mesh.data_size > 1
         ]
         self._queued_in = -1
+        self.after_backward: Callable[[], None] | None = None
 
     def before_adding(self, parameter: Tensor, _: object) -> None:
         self.keep_once(parameter, parameter.grad)
@@ -120,7 +125,7 @@ class _Sums:
         backward = torch._C._current_graph_task_id()
         if self.enabled and self._sharded and self._queued_in != backward:
             self._queued_in = backward
-            torch.autograd.Variable._execution_engine.queue_callback(self._sum_sharded)
+            _at_end_of_backward(self._sum_sharded)
 
     @operation(_BACKWARD)
     def _sum_sharded(self) -> None:
@@ -151,7 +156,22 @@ def _sum_bucket(sums: _Sums, bucket: dist.GradBucket) -> torch.futures.Future[Te
         sums.summed.update(parameters)
     if bucket.is_last():
         sums.queue_sharded()
+        if last := sums.after_backward:  # queued twice over, to follow DDP's own callback
+            _at_end_of_backward(lambda: _at_end_of_backward(last))
     return completed(gradients, gradients.device)
+
+
+def _at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def _order_buckets(wrapper: Callable[[], Any]) -> None:
+    """Collective. DDP sorts its buckets once, by the first backward, and waits for the GPU.
+
+    Left to itself, it would in the second forward. Here the wait stays within the first step.
+    """
+    if (ddp := wrapper()) is not None and ddp.reducer._rebuild_buckets():
+        ddp._has_rebuilt_buckets, ddp._sums.after_backward = True, None
 
 
 def _holders(tensor: Tensor, mesh: Mesh) -> Group:
