@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch_geometric.nn as G
-from pyg_reference import NODES, Sample, assert_exact, constant, doubles, each_case
+from pyg_reference import NODES, Arg, Sample, assert_exact, constant, doubles, each_case
 from pyg_reference import WIDTH as C
 from torch import nn
 
@@ -66,6 +66,7 @@ def exact_cases(mesh):
         return [(layer, (xs, indices), [xs[key] for key in order])]
 
     reverse = {"flow": "target_to_source"}
+    lambda_max = Arg(torch.tensor([2.0, 3, 4]), lambda whole: whole.to(mesh.device), learned=False)
     degrees = torch.tensor([1, 3, 5, 2])
     scalers = ["identity", "amplification", "attenuation"]
     return {
@@ -75,7 +76,7 @@ def exact_cases(mesh):
         "ARMAConv": weighted(G.ARMAConv(C, 3, num_stacks=2, num_layers=2)),
         "CGConv": featured(G.CGConv(C, C, batch_norm=True)),
         "ChebConv": weighted(G.ChebConv(C, 3, 3))
-        + plain(G.ChebConv(C, 3, 3, "rw"), w, batch, torch.tensor([2.0, 3, 4]).to(mesh.device))
+        + plain(G.ChebConv(C, 3, 3, "rw"), w, batch, lambda_max)
         + plain(G.ChebConv(C, 3, 2, None), w),
         "ClusterGCNConv": plain(G.ClusterGCNConv(C, 3, 0.5)),
         "DirGNNConv": plain(G.DirGNNConv(G.GCNConv(C, 3))) + plain(G.DirGNNConv(G.GATConv(C, 3))),

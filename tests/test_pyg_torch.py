@@ -78,6 +78,20 @@ WHOLE = [
     "y = x[torch.arange(len(x)) % 6 == 0]; y[:, :2].reshape(-1).add_(1); y.sum(0)",
     "p.sum() * U.contains_self_loops(i)",
 ]
+# With a row per node. On a GPU these mix host indices and masks with the model's tensors. `k` is a
+# whole mask on the host, and a tensor that is sized by `x.size(0)` is split and on the host.
+FROM_THE_HOST = [
+    "x + x[[0, -2]].sum(0) + x[torch.tensor([[3], [1]])].sum(0) + x[k].sum(0) + x[k, 1:].sum()",
+    "x[:, [3, 1, 0, 0]] + x[:, k[:4]].sum() + x[[1, 2], [0, 3]].sum() + x[:, torch.tensor([1])]",
+    "j = torch.arange(x.size(0)); x[j * 5 % 13] + p[j] + x[j, batch][:, None] + x[j > 4].sum(0)",
+    "x + x[i.cpu()[0]].sum(0) + p[(batch == 1).cpu()].sum(0) + x[(x > 0).cpu()].sum()",
+    "y = x.clone(); y[k] = 2; y[~k] = p[~k]; y[k, 1] = x[k, 0]; y[:, [0, 2]] = x[:, :2]; y",
+    "y = x.clone(); y[(x > 0).cpu()] = 0; y[torch.arange(x.size(0)) % 3 == 0] *= 2; y",
+    "y = x.clone(); j = torch.arange(x.size(0)); y[j[j > 3]] = p[j > 3]; y",
+    "j = torch.arange(x.size(0)); x * j.max() + (j > 4).sum() + j @ j + x[j.nonzero()].sum(0)",
+    "j = batch.cpu(); x[j.unique()].sum(0) + x * U.degree(j).to(x)[j, None] + j.max(0).indices",
+    "G.SimpleConv()(x, i[:, torch.arange(i.size(1)) % 3 > 0])",
+]
 REFUSED = {
     "x[:3]": "a slice of the rows",
     "x[0]": "a view of one row",
@@ -141,6 +155,7 @@ class Code(nn.Module):
         names = {"x": x, "e": edge_attr, "w": edge_weight, "batch": batch, "p": self.p}
         names |= {
             "i": edge_index.clone(),
+            "k": torch.arange(NODES) % 4 == 1,
             "torch": torch,
             "F": F,
             "G": G,
@@ -218,3 +233,13 @@ def aggregations(mesh):
 @pytest.mark.parametrize("check", [exact, refused, out_of_range, aggregations])
 def test_torch_functions(pool, check):
     pool.run(check, 3, device="cpu")  # the code above makes its tensors there
+
+
+def from_the_host(mesh):
+    args = arguments(mesh)
+    cases = {code: code for code in FROM_THE_HOST}
+    each_case(cases, lambda code: assert_exact(mesh, Code(code), args, args[0]))
+
+
+def test_host_indices_and_masks_select_rows_on_any_device(pool):
+    pool.run(from_the_host, 3)

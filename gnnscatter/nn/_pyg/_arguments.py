@@ -19,6 +19,7 @@ from ...ops import dist_gather
 from ...partition import Partition
 from ...tensor import DistTensor
 from ._layout import OP, Layout, share
+from ._provenance import constant, traced
 from ._tensor import Split, rows_of, split
 
 KINDS = ("nodes", "sources", "destinations", "edges", "whole")
@@ -55,7 +56,7 @@ def _spread(graph: DistGraph) -> _Spread:
             index = torch.stack([dist_gather(nodes.ids, plan) for nodes, plan in ends])
         for (nodes, plan), positions in zip(ends, index, strict=True):
             edges.know(nodes, positions, plan)
-        _spreads[graph] = _Spread(sources, destinations, edges, index)
+        _spreads[graph] = _Spread(sources, destinations, edges, constant(index))
     return _spreads[graph]
 
 
@@ -121,8 +122,7 @@ class Call:
     def inward(self, leaf: Any, path: tuple) -> Any:
         if isinstance(leaf, DistGraph):
             spread = _spread(leaf)
-            with torch.inference_mode(False):  # so that it counts changes in place
-                edge_index = split(spread.edge_index.clone(), spread.edges, 1)
+            edge_index = split(traced(Tensor.clone, spread.edge_index), spread.edges, 1)
             edge_index.graph = leaf
             return edge_index
         if isinstance(leaf, DistTensor):
@@ -140,6 +140,8 @@ class Call:
             fitting = [each for each in known if each.total == rows.total]
             rows = next((each for each in fitting if each.same(rows)), (*fitting, rows)[0])
         local = rows_of(leaf, rows, leaf.axis)
+        if not local.is_floating_point():
+            local = local.clone()  # the model may keep this index, and rely on its provenance key
         return DistTensor(local, rows.partition, leaf.axis) if self._records else local
 
     def _tensor(self, x: Tensor, path: tuple) -> Tensor:
@@ -155,7 +157,8 @@ class Call:
         if hinted := self._hinted(fitting, path):
             return self._split(x, hinted, axis, path)
         alike = shapes.count(shapes[0]) == len(shapes)
-        alike = alike and len(set(share("comparing an argument", checksum(x.to_dense())))) == 1
+        if alike and len(shapes) > 1:
+            alike = len(set(share("comparing an argument", checksum(x.to_dense())))) == 1
         if kind is None and fitting:
             if not alike or (len(shapes) == 1 and not self._hints(path)):
                 return self._split(x, fitting, axis, path)

@@ -12,6 +12,7 @@ from ...kernels._masks import row_keys
 from ...mesh import _mesh
 from .._dropout import _PER_REPLICA, _draw, _Drop
 from .._recompute import recomputing
+from ._provenance import traced
 from ._tensor import (
     ALWAYS,
     RULES,
@@ -100,7 +101,7 @@ def _convert(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, Split):
         return func(x, *args, **kwargs)
     local = x.local
-    result = func(local, *args, **kwargs)
+    result = traced(func, local, *args, **kwargs)
     return x if result is local else split_all(result, x.rows, x.axis)
 
 
@@ -134,7 +135,7 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     def part(x: Any) -> Any:
         return broadcast_to_rows(x, rows, from_end) if isinstance(x, Tensor) else x
 
-    result = func(*map(part, args), **{key: part(value) for key, value in kwargs.items()})
+    result = traced(func, *map(part, args), **{key: part(value) for key, value in kwargs.items()})
     if in_place:
         return lead
     return tree_map_only(Tensor, lambda y: split(y, rows, y.dim() + from_end), result)
@@ -142,7 +143,7 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 @rule("data")
 def _data(func: Any, x: Split) -> Tensor:
-    """An edge_index must count its changes in place, and `.data` would hide them."""
+    """An index or a mask must count its changes in place, and `.data` would hide them."""
     return pointwise(func, x) if x.is_floating_point() else x.detach()
 
 
@@ -228,4 +229,5 @@ def _arange(func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
     if not isinstance(end, Count) or start not in ([], [0]) or kwargs.keys() - {"dtype", "device"}:
         return None
     like = func(*start, 0, **kwargs)
-    return split(end.layout.ids.to(like, copy=True), end.layout, 0)
+    ids = traced(Tensor.to, end.layout.ids, like.device, like.dtype, copy=True)
+    return split(ids, end.layout, 0)

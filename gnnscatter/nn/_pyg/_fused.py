@@ -12,6 +12,7 @@ from ...ops import dist_aggregate, dist_gather
 from ...plan import Plan
 from .._gcn import GCNConv
 from ._layout import Layout, everywhere
+from ._provenance import traced
 from ._tensor import Split, graph_of, outside_the_model, rows_of, split
 
 if TYPE_CHECKING:
@@ -76,10 +77,22 @@ def gcn_forward(call: Override, x: Any, edge_index: Any, edge_weight: Any = None
     x = layer.lin(x)
     with outside_the_model():
         if weight is not None and graph.edge_weight is not None:
-            own = weight.dtype == graph.edge_weight.dtype and torch.equal(weight, graph.edge_weight)
+            own = _known_equal(weight, graph.edge_weight)
             weight = None if everywhere("comparing weights", own) else weight
         y = GCNConv._propagate(layer, x.local, x.axis, graph, weight, None)
         return split(y if layer.bias is None else y + layer.bias, x.rows, x.axis)
+
+
+def _known_equal(weight: Tensor, own: Tensor) -> bool:
+    """Whether `weight` is what the graph's kept normalisation was computed from.
+
+    On a GPU, reading the values would stall the host, so only the same memory counts.
+    """
+    changed = not own.is_inference() and own._version
+    if changed or (weight.dtype, weight.device) != (own.dtype, own.device):
+        return False
+    same = (weight.data_ptr(), weight.stride()) == (own.data_ptr(), own.stride())
+    return same or not len(own) or (own.device.type == "cpu" and torch.equal(weight, own))
 
 
 def propagate(call: Override, edge_index: Any, *args: Any, **kwargs: Any) -> Any:
@@ -131,8 +144,8 @@ def _aggregate(layer: Any, edge_index: Split, kwargs: dict[str, Any]) -> Tensor 
     graph = graph_of(edge_index)
     with outside_the_model():
         if graph is None or j or not (x.rows.same(edges.ends[1]) and target.same(edges.ends[0])):
-            ends = edge_index.local.flip(0) if j else edge_index.local
-            graph, order = _derived(edges, ends.long(), x.rows, target)
+            ends = traced(Tensor.flip, edge_index.local, 0) if j else edge_index.local
+            graph, order = _derived(edges, ends, x.rows, target)
             weight = None if weight is None else dist_gather(weight, order)
         if weight is None and (graph.edge_weight is not None or graph is not edge_index.graph):
             # Neither the graph's own weights, nor the planning that pays only for a lasting graph.
@@ -146,6 +159,7 @@ def _derived(
     edges: Layout, ends: Tensor, sources: Layout, target: Layout
 ) -> tuple[DistGraph, Plan]:
     """Collective. A graph of the edges that the model made, and the plan for their weights."""
+    ends = traced(Tensor.to, ends, edges.ids.device, torch.int64)
 
     def build() -> tuple[DistGraph, Plan]:
         numbers = torch.stack([sources.numbers(ends[0]), target.numbers(ends[1])])

@@ -13,10 +13,12 @@ from ...ops import dist_gather
 from ...tensor import DistTensor
 from ._elements import pointwise
 from ._layout import check_positions
+from ._provenance import traced
 from ._scattering import local_places, vector_of
 from ._tensor import (
     Split,
     broadcast_to_rows,
+    on_mesh,
     refuse,
     replaced,
     rows_at,
@@ -45,7 +47,8 @@ def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
     if not isinstance(index, Split):
         return _unflattened(rows_at(x, index.flatten()), dim, index)
     positions = index.local
-    local = dist_gather(x.local, index.rows.plan(positions.flatten(), x.rows), dim=dim)
+    plan = index.rows.plan(traced(Tensor.flatten, positions), x.rows)
+    local = on_mesh(dist_gather, x.local, plan, dim=dim)
     return split(_unflattened(local, dim, positions), index.rows, dim + index.axis)
 
 
@@ -99,7 +102,7 @@ def _one_hot(func: Any, index: Split, num_classes: int = -1) -> Tensor:
 def _nonzero(func: Any, x: Split, as_tuple: bool = False) -> Any:
     if x.dim() != 1:
         refuse("nonzero of more than one dimension")
-    positions = split(x.rows.ids, x.rows, 0)[x != 0]
+    positions = split(traced(Tensor.to, x.rows.ids, x.device), x.rows, 0)[x != 0]
     return (positions,) if as_tuple else positions.unsqueeze(1)
 
 
@@ -107,7 +110,7 @@ def _nonzero(func: Any, x: Split, as_tuple: bool = False) -> Any:
 def _unique(func: Any, x: Split, **options: Any) -> Tensor:
     if options["return_inverse"] or options["return_counts"] or options["dim"] is not None:
         refuse("unique with these options")
-    return DistTensor(x.local.unique()).full().unique()
+    return on_mesh(lambda mine: DistTensor(mine).full(), x.local.unique()).unique()
 
 
 @rule("masked_select")
@@ -128,7 +131,9 @@ def _spelled_out(x: Tensor, key: Any) -> tuple[list, list[int]]:
         if entry is None or entry is ... or isinstance(entry, int | slice):
             return entry
         entry = entry if isinstance(entry, Tensor) else torch.as_tensor(entry)
-        return entry if entry.dim() else normal(entry.item())
+        if not entry.dim():
+            return normal(entry.item())
+        return entry.to(x.device) if entry.device.type == "cpu" else entry  # as torch does
 
     def width(entry: Any) -> int:
         return 0 if entry is None or entry is ... else entry.dim() if _is_mask(entry) else 1
@@ -170,12 +175,13 @@ def _getitem(func: Any, x: Tensor, key: Any) -> Tensor:
     if not _is_mask(entry):
         return take(x, dim, torch.where(entry < 0, entry + shape_of(x)[dim], entry))
     rows = splits_in(x, entry)[0].rows
-    mask = rows_of(entry, rows, 0).bool()
-    return split(rows_of(x, rows, dim)[_at(dim, mask)], rows.subset(mask), dim)
+    chosen, places = rows.subset(rows_of(entry, rows, 0))
+    local, places = rows_of(x, rows, dim), traced(Tensor.to, places, x.device)
+    return split(traced(Tensor.__getitem__, local, _at(dim, places)), chosen, dim)
 
 
 def _keeping_rows(x: Split, key: list) -> Split:
-    local = x.local[tuple(key)]
+    local = traced(Tensor.__getitem__, x.local, tuple(key))
     if any(isinstance(entry, Tensor) for entry in key):  # then torch may reorder the dimensions
         other = x.local.new_empty(()).expand(
             replaced(shape_of(x), x.axis, int(not len(x.rows.ids)))
@@ -193,7 +199,8 @@ def _slice(x: Split, span: slice) -> Tensor:
         return x
     for part in x.rows.parts:
         if wanted == range(start, start + part.total):
-            return split(x.local.narrow(x.axis, local_start, len(part.ids)), part, x.axis)
+            local = traced(Tensor.narrow, x.local, x.axis, local_start, len(part.ids))
+            return split(local, part, x.axis)
         start, local_start = start + part.total, local_start + len(part.ids)
     refuse("a slice of the rows (a mask or an index gives a copy)")
 
@@ -235,7 +242,7 @@ def _setitem(func: Any, x: Tensor, key: Any, value: Any) -> None:
     if isinstance(entry, Tensor) and entry.dim() != 1:
         refuse("an assignment with this subscript")
     if _is_mask(entry):
-        key[place] = rows_of(entry, x.rows, 0)
+        key[place] = x.rows.subset(rows_of(entry, x.rows, 0))[1].to(x.device)
     elif isinstance(entry, Split):
         positions: Any = torch.where(entry < 0, entry + x.rows.total, entry)
         key[place] = local_places(positions, x.rows, "an assignment")

@@ -149,7 +149,7 @@ def _dropout(call: Override, x: Any, ids: Any = None, *, dim: int = 0) -> Any:
         with outside_the_model():
             return split(call.original(x.local, x.rows.ids, dim=x.axis), x.rows, x.axis)
     if ids is None and _inside_the_model(call):
-        return call.original(x, torch.arange(x.shape[dim]), dim=dim)
+        return call.original(x, torch.arange(x.shape[dim], device=x.device), dim=dim)
     return _on_own_rows(call, x, ids, dim=dim)
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +16,11 @@ from ...mesh import _mesh
 from ...ops import dist_gather, dist_scatter
 from ...partition import Partition
 from ...plan import Plan
+from ._provenance import constant, holds, key_of, traced
 
 OP = "parallelize"
 _REMEMBERED = 8
+_MOST_KEYS = 32  # for one tensor: a model may derive it in several ways
 
 
 def share(what: str, value: Any) -> list[Any]:
@@ -36,8 +39,22 @@ def check_positions(positions: Tensor, size: int) -> None:
     """Collective. Left to torch, only the ranks that hold a bad index would raise."""
     group = _mesh()._graph
     with group.checking():
-        check_range("index", positions, 0, size, "check the model's inputs")
+        holds(_in_range, positions, size)
     group.agree(header(OP, step="checking an index"))
+
+
+def _in_range(positions: Tensor, size: int) -> bool:
+    check_range("index", positions, 0, size, "check the model's inputs")
+    return True
+
+
+class _Entry(NamedTuple):
+    """What was built for `purpose` from `values`, and the provenance keys of those values."""
+
+    purpose: tuple
+    values: Tensor | None
+    keys: deque[bytes]
+    result: Any
 
 
 class Layout:
@@ -52,11 +69,12 @@ class Layout:
     """
 
     def __init__(self, partition: Partition, ids: Tensor, ends: tuple[Layout, ...] = ()) -> None:
-        self.partition, self.total, self.ids, self.ends = partition, partition.total, ids, ends
+        self.partition, self.total, self.ends = partition, partition.total, ends
+        self.ids = constant(ids)
         self.parts: Sequence[Layout] = ()
         self.blocks: tuple[int, Layout, int] | None = None
-        self._memory: list[tuple[tuple, Tensor | None, Any]] = []
-        self._name = object()  # stands for this layout in keys, without keeping it alive
+        self._memory: list[_Entry] = []
+        self._name = object()  # stands for this layout in a purpose, without keeping it alive
 
     @classmethod
     def ranges(cls, partition: Partition) -> Layout:
@@ -68,32 +86,39 @@ class Layout:
     def even(cls, total: int) -> Layout:
         return cls.ranges(Partition.even(total, _mesh().graph_size))
 
-    def remember(self, key: tuple, values: Tensor | None, build: Callable[[], Any]) -> Any:
-        """`build()`, or its earlier result for this key and these values.
+    def remember(self, purpose: tuple, values: Tensor | None, build: Callable[[], Any]) -> Any:
+        """`build()`, or its earlier result for this purpose and these values.
 
         Models derive the same masks and indices in every step. The ranks agree on hit or miss.
         """
-        key = tuple(part._name if isinstance(part, Layout) else part for part in key)
-        hits = [
-            place
-            for place, (known, seen, _) in enumerate(self._memory)
-            if known == key and (seen is None or values is None or torch.equal(seen, values))
+        purpose = tuple(part._name if isinstance(part, Layout) else part for part in purpose)
+        key = None if values is None else key_of(values)
+        fitting = {p: entry for p, entry in enumerate(self._memory) if entry.purpose == purpose}
+        hits = [p for p, entry in fitting.items() if key in entry.keys] or [
+            p
+            for p, entry in fitting.items()
+            if values is None or entry.values is None or torch.equal(entry.values, values)
         ]
-        if common := set(hits).intersection(*share(f"looking up {key[0]}", hits)):
+        if common := set(hits).intersection(*share(f"looking up {purpose[0]}", hits)):
             entry = self._memory.pop(min(common))
         else:
             with torch.inference_mode(False), torch.no_grad():
-                entry = (key, None if values is None else values.clone(), build())
+                copy = None if values is None else values.clone()
+                entry = _Entry(purpose, copy, deque(maxlen=_MOST_KEYS), build())
+        if key is not None and key not in entry.keys:
+            entry.keys.append(key)
         self._memory = [entry, *self._memory[: _REMEMBERED - 1]]
-        return entry[2]
+        return entry.result
 
     def know(self, target: Layout, positions: Tensor, plan: Plan) -> None:
         """Not collective. Take a plan that exists already."""
-        self._memory.append((("a plan", target._name), positions, plan))
+        self._memory.append(
+            _Entry(("a plan", target._name), positions, deque(maxlen=_MOST_KEYS), plan)
+        )
 
     def plan(self, positions: Tensor, target: Layout) -> Plan:
         """The routes to `target`'s rows at `positions`, which has an entry per row of this one."""
-        positions = positions.long()
+        positions = traced(Tensor.to, positions, self.ids.device, torch.int64)
         return self.remember(
             ("a plan", target), positions, lambda: Plan(target.numbers(positions), target.partition)
         )
@@ -106,22 +131,28 @@ class Layout:
     def same(self, other: Layout) -> bool:
         return self is other or (
             self.partition == other.partition
-            and everywhere("comparing rows", torch.equal(self.ids, other.ids))
+            and everywhere("comparing rows", holds(torch.equal, self.ids, other.ids))
         )
 
-    def subset(self, mask: Tensor) -> Layout:
-        """The layout of `rows[mask]`."""
+    def subset(self, mask: Tensor) -> tuple[Layout, Tensor]:
+        """The layout of `rows[mask]`, and the places of those among this rank's rows.
 
-        def build() -> Layout | None:
-            partition = Partition(share("counting a mask", int(mask.sum())))
+        Indexing by the places gives what the mask would, but the host knows the result's size.
+        """
+        mask = traced(Tensor.to, mask, self.ids.device, torch.bool)
+
+        def build() -> tuple[Layout | None, Tensor]:
+            places = constant(mask.nonzero().view(-1))
+            partition = Partition(share("counting a mask", len(places)))
             if partition.total == self.total:
-                return None
+                return None, places
             chosen = dist_scatter(mask.long(), self._in_order)
             before = sum(share("counting a mask", int(chosen.sum()))[: _mesh().graph_rank])
-            places = dist_gather(chosen.cumsum(0) + (before - 1), self._in_order)
-            return Layout(partition, places[mask], self.ends)
+            ids = dist_gather(chosen.cumsum(0) + (before - 1), self._in_order)
+            return Layout(partition, ids[places], self.ends), places
 
-        return self.remember(("a mask",), mask, build) or self
+        layout, places = self.remember(("a mask",), mask, build)
+        return layout or self, places
 
     def join(self, others: Sequence[Layout]) -> Layout:
         """The layout of `cat([rows, *others])`."""

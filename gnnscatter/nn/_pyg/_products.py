@@ -15,6 +15,7 @@ from .._linear import linear
 from ._tensor import (
     Split,
     name_of,
+    on_mesh,
     refuse,
     rows_of,
     rule,
@@ -49,7 +50,9 @@ def _contract(
         return whole(x)
 
     local = func(*(part(*pair) for pair in pairs))
-    return split(local, rows, result.index(label)) if label in result else all_reduce(local)
+    if label in result:
+        return split(local, rows, result.index(label))
+    return on_mesh(all_reduce, local)
 
 
 def _batch(count: int) -> str:

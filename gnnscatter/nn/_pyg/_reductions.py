@@ -13,7 +13,7 @@ from ...kernels import ACCUMULATOR
 from ._elements import pointwise
 from ._scattering import scatter_to_all
 from ._shapes import along, dims_of
-from ._tensor import Split, name_of, refuse, replaced, rule, shape_of, split, splits_in
+from ._tensor import Split, name_of, on_mesh, refuse, replaced, rule, shape_of, split, splits_in
 
 
 def _count(x: Split, dims: list[int]) -> int:
@@ -30,7 +30,7 @@ def _sum(func: Any, x: Split, dim: Any = None, keepdim: bool = False, dtype: Any
     if x.axis not in dims:
         return along(func, x, dims, dims, keepdim, dtype=dtype)
     dtype = dtype or (x.dtype if x.is_floating_point() else torch.int64)
-    total = all_reduce(x.local.sum(dims, keepdim, dtype=ACCUMULATOR.get(dtype, dtype)))
+    total = on_mesh(all_reduce, x.local.sum(dims, keepdim, dtype=ACCUMULATOR.get(dtype, dtype)))
     return (total / _count(x, dims) if name_of(func) == "mean" else total).to(dtype)
 
 
@@ -73,9 +73,8 @@ def _max(func: Any, x: Any, dim: Any = None, keepdim: bool = False, other: Any =
     if dims_of(x, dim) != [x.axis]:
         return along(func, x, dim, dim, keepdim)
     size = shape_of(x)[x.axis]
-    places = split(
-        x.rows.ids.view(replaced([1] * x.dim(), x.axis, len(x.rows.ids))), x.rows, x.axis
-    )
+    ids = x.rows.ids.to(x.device)
+    places = split(ids.view(replaced([1] * x.dim(), x.axis, len(ids))), x.rows, x.axis)
     tied = (x == extreme(x.detach(), dim, True)) | x.isnan()
     first = torch.where(tied, places, size).amin(dim, True)
     values = torch.where(places == first, x, 0).sum(dim, keepdim, dtype=x.dtype)

@@ -15,9 +15,11 @@ from ...partition import Partition
 from ...plan import Plan
 from ...tensor import DistTensor
 from ._layout import Layout, check_positions, everywhere
+from ._provenance import holds, traced
 from ._tensor import (
     Split,
     name_of,
+    on_mesh,
     refuse,
     replaced,
     rows_of,
@@ -34,7 +36,9 @@ _REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min"}
 def scatter_to_all(src: Tensor, index: Tensor, size: int, reduce: str) -> Tensor:
     """Collective. `dist_scatter` along dimension 0, with the whole result on every rank."""
     partition = Partition.even(size, _mesh().graph_size)
-    return DistTensor(dist_scatter(src, index, partition, reduce=reduce), partition).full()
+    device = _mesh().device
+    mine = dist_scatter(src.to(device), index.to(device), partition, reduce=reduce)
+    return DistTensor(mine, partition).full().to(src.device)
 
 
 def vector_of(index: Tensor, dim: int, what: str) -> Tensor:
@@ -43,11 +47,17 @@ def vector_of(index: Tensor, dim: int, what: str) -> Tensor:
         refuse(what)
     local = index.local if isinstance(index, Split) else index
     others = [d for d in range(local.dim()) if d != dim]
-    first = local[tuple(slice(None) if d == dim else slice(1) for d in range(local.dim()))]
+    corner = tuple(slice(None) if d == dim else slice(1) for d in range(local.dim()))
+    first = traced(Tensor.__getitem__, local, corner)
     expanded = all(local.shape[d] == 1 or local.stride(d) == 0 for d in others)
-    if others and not everywhere("reading an index", expanded or bool((local == first).all())):
+    if others and not everywhere("reading an index", expanded or holds(_repeats, local, first)):
         refuse(what)
-    return split(first.flatten(), index.rows, 0) if isinstance(index, Split) else first.flatten()
+    vector = traced(Tensor.flatten, first)
+    return split(vector, index.rows, 0) if isinstance(index, Split) else vector
+
+
+def _repeats(index: Tensor, first: Tensor) -> bool:
+    return bool((index == first).all())
 
 
 def local_places(index: Split, target: Layout, what: str) -> Tensor:
@@ -55,7 +65,7 @@ def local_places(index: Split, target: Layout, what: str) -> Tensor:
     gather = index.rows.plan(index.local, target)._gather
     if gather.routes[0].largest_inbox:
         refuse(f"{what} into rows of other ranks")
-    return gather.slots.long()
+    return gather.slots.to(index.device, torch.int64)
 
 
 def _combine(out: Tensor, dim: int, index: Tensor, src: Tensor, how: str, with_own: bool) -> None:
@@ -71,20 +81,21 @@ def _combine(out: Tensor, dim: int, index: Tensor, src: Tensor, how: str, with_o
         mine = rows.new_zeros(size, *rows.shape[1:], dtype=wide).index_add(
             0, positions, rows.to(wide)
         )
-        out.add_(all_reduce(mine).movedim(0, dim).to(out.dtype))
+        out.add_(on_mesh(all_reduce, mine).movedim(0, dim).to(out.dtype))
         return
     target = out.rows if isinstance(out, Split) else Layout.even(size)
     if with_own and not adds:
         own = rows_of(out, target, dim).movedim(dim, 0)
-        positions, rows = torch.cat([positions, target.ids]), torch.cat([rows, own])
+        ids = traced(Tensor.to, target.ids, positions.device)
+        positions, rows = traced(torch.cat, [positions, ids]), torch.cat([rows, own])
         entries = entries.join([target])
     plan = entries.plan(positions, target)
-    result = split(dist_scatter(rows, plan, reduce=how).movedim(0, dim), target, dim)
+    result = split(on_mesh(dist_scatter, rows, plan, reduce=how).movedim(0, dim), target, dim)
     if adds:
         out.add_(result)
         return
-    reached = split(_reached(plan).view(replaced([1] * rows.dim(), dim, plan._rows)), target, dim)
-    out.copy_(torch.where(reached, result, out))
+    reached = _reached(plan).to(rows.device).view(replaced([1] * rows.dim(), dim, plan._rows))
+    out.copy_(torch.where(split(reached, target, dim), result, out))
 
 
 def _reached(plan: Plan) -> Tensor:

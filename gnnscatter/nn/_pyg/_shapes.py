@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ._layout import Layout, everywhere
+from ._provenance import traced
 from ._tensor import (
     Split,
     name_of,
@@ -40,12 +41,16 @@ def _view_or_copy(x: Split, result: Tensor) -> Tensor:
     if min(x.rows.partition.sizes) > 1:
         return result
     viewed = result.untyped_storage() is x.local.untyped_storage()
-    return result if everywhere("choosing a view", viewed) or not viewed else result.clone()
+    return (
+        result
+        if everywhere("choosing a view", viewed) or not viewed
+        else traced(Tensor.clone, result)
+    )
 
 
 @rule("contiguous")
 def _contiguous(func: Any, x: Split, *args: Any, **kwargs: Any) -> Tensor:
-    return split(_view_or_copy(x, func(x.local, *args, **kwargs)), x.rows, x.axis)
+    return split(_view_or_copy(x, traced(func, x.local, *args, **kwargs)), x.rows, x.axis)
 
 
 @rule("view reshape flatten unflatten view_as reshape_as ravel")
@@ -73,13 +78,13 @@ def _reshape(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         refuse(f"a reshape from {list(old)} to {list(new)} that regroups the rows")
     _, axis, before, after = min(ways)
     rows = rows.merged(outer // before, inner // after) if before else rows
-    local = change(x.local, replaced(new, axis, len(rows.ids)))
+    local = traced(change, x.local, replaced(new, axis, len(rows.ids)))
     return split(local if change is Tensor.view else _view_or_copy(x, local), rows, axis)
 
 
 @rule("unsqueeze")
 def _unsqueeze(func: Any, x: Split, dim: int) -> Tensor:
-    local = func(x.local, dim)
+    local = traced(func, x.local, dim)
     return split(local, x.rows, x.axis + (dim % local.dim() <= x.axis))
 
 
@@ -90,14 +95,14 @@ def _squeeze(func: Any, x: Split, dim: Any = None) -> Tensor:
     dims = [d % len(shape) for d in named if shape[d] == 1]
     if x.axis in dims:
         return func(whole(x), dims)
-    return split(func(x.local, dims), x.rows, x.axis - sum(d < x.axis for d in dims))
+    return split(traced(func, x.local, dims), x.rows, x.axis - sum(d < x.axis for d in dims))
 
 
 @rule("transpose swapaxes swapdims permute movedim moveaxis t T mT")
 def _permute(func: Any, x: Split, *args: Any, **kwargs: Any) -> Tensor:
     marked = torch.empty(replaced([1] * len(shape_of(x)), x.axis, 0))
     axis = func(marked, *args, **kwargs).shape.index(0)
-    return split(func(x.local, *args, **kwargs), x.rows, axis)
+    return split(traced(func, x.local, *args, **kwargs), x.rows, axis)
 
 
 @rule("expand broadcast_to")
@@ -107,7 +112,7 @@ def _expand(func: Any, x: Split, *args: Any, **kwargs: Any) -> Tensor:
     if sizes[axis] not in (-1, x.rows.total):
         _outline(x).expand(sizes)  # raises, unless there is a single row
         return whole(x).expand(sizes)
-    return split(x.local.expand(replaced(sizes, axis, -1)), x.rows, axis)
+    return split(traced(Tensor.expand, x.local, replaced(sizes, axis, -1)), x.rows, axis)
 
 
 @rule("expand_as")
@@ -119,7 +124,7 @@ def _expand_as(func: Any, x: Tensor, other: Tensor) -> Tensor:
 def _repeat(func: Any, x: Split, *args: Any, **kwargs: Any) -> Tensor:
     times = _sizes(args, kwargs)
     axis = x.axis + len(times) - len(shape_of(x))
-    return split(x.local.repeat(times), x.rows.merged(times[axis], 1), axis)
+    return split(traced(Tensor.repeat, x.local, times), x.rows.merged(times[axis], 1), axis)
 
 
 @rule("repeat_interleave")
@@ -138,14 +143,15 @@ def _cat(func: Any, tensors: Any, dim: int = 0) -> Tensor:
     if lead.dim() > 1:  # torch lets an empty vector join any shape
         tensors = [x for x in tensors if shape_of(x) != (0,)]
     if dim % lead.dim() != axis:
-        return split(torch.cat([rows_of(x, rows, axis) for x in tensors], dim), rows, axis)
+        return split(traced(torch.cat, [rows_of(x, rows, axis) for x in tensors], dim), rows, axis)
     parts = [
         x.rows
         if isinstance(x, Split)
         else rows.end_with(x.shape[axis]) or Layout.even(x.shape[axis])
         for x in tensors
     ]
-    local = torch.cat([rows_of(x, part, axis) for x, part in zip(tensors, parts, strict=True)], dim)
+    pieces = [rows_of(x, part, axis) for x, part in zip(tensors, parts, strict=True)]
+    local = traced(torch.cat, pieces, dim)
     return split(local, parts[0].join(parts[1:]) if parts[1:] else rows, axis)
 
 
@@ -166,7 +172,7 @@ def along(func: Any, x: Tensor, dims: Any, /, *args: Any, **kwargs: Any) -> Any:
     local, dims = x.local, dims_of(x, dims)
     if x.axis in dims:
         refuse(f"{name_of(func)} across the rows")
-    results = func(local, *args, **kwargs)
+    results = traced(func, local, *args, **kwargs)
     first = results if isinstance(results, Tensor) else next(iter(results), local)
     dropped = sum(d < x.axis for d in dims) if first.dim() < local.dim() else 0
     return split_all(results, x.rows, x.axis - dropped)

@@ -21,6 +21,7 @@ from ...plan import Plan
 from .._recompute import recomputing
 from .._sharded import ShardedParameter
 from ._layout import Layout
+from ._provenance import pass_on
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
@@ -51,7 +52,9 @@ class Split(Tensor):
     @property
     def local(self) -> Tensor:
         with torch._C.DisableTorchFunction():
-            return self.as_subclass(Tensor)
+            local = self.as_subclass(Tensor)
+        pass_on(self, local)
+        return local
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -193,6 +196,7 @@ def split(local: Tensor, rows: Layout, axis: int) -> Split:
     with torch._C.DisableTorchFunction():
         result = local.as_subclass(Split)
     result.rows, result.axis = rows, axis
+    pass_on(local, result)
     return result
 
 
@@ -226,15 +230,22 @@ def graph_of(edge_index: object) -> DistGraph | None:
     )
 
 
+def on_mesh(collective: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Collectives need the mesh's device, but a model on a GPU may also make host tensors."""
+    return collective(x.to(_mesh().device), *args, **kwargs).to(x.device)
+
+
 def whole(x: Any) -> Any:
     """Collective, if `x` is split. All rows on every rank."""
-    return rows_at(x, torch.arange(x.rows.total)) if isinstance(x, Split) else x
+    if not isinstance(x, Split):
+        return x
+    return rows_at(x, torch.arange(x.rows.total, device=x.rows.ids.device))
 
 
 def rows_at(x: Split, positions: Tensor) -> Tensor:
     """Collective."""
     numbers = x.rows.numbers(positions.to(x.rows.ids.device).long())
-    return dist_gather(x.local, Plan(numbers, x.rows.partition), dim=x.axis)
+    return on_mesh(dist_gather, x.local, Plan(numbers, x.rows.partition), dim=x.axis)
 
 
 def rows_of(x: Tensor, rows: Layout, axis: int) -> Tensor:
@@ -254,7 +265,7 @@ def rows_of(x: Tensor, rows: Layout, axis: int) -> Tensor:
         refuse("a result for every pair of rows")
     if rows.same(x.rows):
         return x.local
-    return dist_gather(x.local, rows.plan(rows.ids, x.rows), dim=axis)
+    return on_mesh(dist_gather, x.local, rows.plan(rows.ids, x.rows), dim=axis)
 
 
 def broadcast_to_rows(x: Tensor, rows: Layout, from_end: int) -> Tensor:
