@@ -199,7 +199,7 @@ def out_of_range(mesh):
 
     def check(code):
         with pytest.raises(IndexError, match="index must be at least 0 and less than"):
-            gs.parallelize(Code(code))(*args)
+            gs.parallelize(Code(code).to(mesh.device))(*args)
 
     each_case({code: code for code in OUT_OF_RANGE}, check)
 
@@ -227,10 +227,10 @@ def aggregations(mesh):
     each_case(cases, lambda layer: assert_exact(mesh, Pooling(layer), (x, batch), None))
     for layer in G.aggr.LSTMAggregation(WIDTH, 2), G.aggr.MedianAggregation():
         with pytest.raises(NotImplementedError, match=type(layer).__name__):
-            gs.parallelize(Pooling(layer))(x.part(x.whole), batch.part(batch.whole))
+            gs.parallelize(Pooling(layer).to(mesh.device))(x.part(x.whole), batch.part(batch.whole))
 
 
-@pytest.mark.parametrize("check", [exact, refused, out_of_range, aggregations])
+@pytest.mark.parametrize("check", [exact, refused])
 def test_torch_functions(pool, check):
     pool.run(check, 3, device="cpu")  # the code above makes its tensors there
 
@@ -241,5 +241,6 @@ def from_the_host(mesh):
     each_case(cases, lambda code: assert_exact(mesh, Code(code), args, args[0]))
 
 
-def test_host_indices_and_masks_select_rows_on_any_device(pool):
-    pool.run(from_the_host, 3)
+@pytest.mark.parametrize("check", [out_of_range, aggregations, from_the_host])
+def test_torch_functions_on_any_device(pool, check):
+    pool.run(check, 3)
