@@ -258,6 +258,7 @@ def copies(mesh):
     close(got, x.part(want), rtol=0.03, atol=0.03)
 
     gc.disable()  # a step's graph must not wait for the cycle collector
+    twin(fresh.shard(x.whole), fresh).sum().backward()
     gone = weakref.ref(fresh)
     del fresh
     gc.enable()

@@ -122,23 +122,25 @@ def _is_mask(entry: Any) -> bool:
     return isinstance(entry, Tensor) and entry.dtype in (torch.bool, torch.uint8)
 
 
+def _normal(entry: Any, x: Tensor) -> Any:
+    """An entry of a subscript of `x`: None, `...`, an int, a slice, or a tensor with dimensions."""
+    if isinstance(entry, bool):
+        refuse("True or False as a subscript")
+    if entry is None or entry is ... or isinstance(entry, int | slice):
+        return entry
+    entry = entry if isinstance(entry, Tensor) else torch.as_tensor(entry)
+    if not entry.dim():
+        return _normal(entry.item(), x)
+    return entry.to(x.device) if entry.device.type == "cpu" else entry  # as torch does
+
+
 def _spelled_out(x: Tensor, key: Any) -> tuple[list, list[int]]:
     """The key with an entry for every dimension, and the dimension at which each entry starts."""
-
-    def normal(entry: Any) -> Any:
-        if isinstance(entry, bool):
-            refuse("True or False as a subscript")
-        if entry is None or entry is ... or isinstance(entry, int | slice):
-            return entry
-        entry = entry if isinstance(entry, Tensor) else torch.as_tensor(entry)
-        if not entry.dim():
-            return normal(entry.item())
-        return entry.to(x.device) if entry.device.type == "cpu" else entry  # as torch does
 
     def width(entry: Any) -> int:
         return 0 if entry is None or entry is ... else entry.dim() if _is_mask(entry) else 1
 
-    entries = [normal(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+    entries = [_normal(entry, x) for entry in (key if isinstance(key, tuple) else (key,))]
     dots = next((place for place, entry in enumerate(entries) if entry is ...), len(entries))
     entries[dots : dots + 1] = [_ALL] * (x.dim() - sum(map(width, entries)))
     return entries, [sum(map(width, entries[:place])) for place in range(len(entries))]
