@@ -87,7 +87,7 @@ class Net(torch.nn.Module):
     def __init__(self, kind, options):
         super().__init__()
         self.first, self.last = kind(8, 8, **options), kind(8, 4, **options)
-        self.norm, self.dropout = gs.nn.BatchNorm(8), gs.nn.Dropout()
+        self.norm, self.dropout = gs.nn.BatchNorm(8, momentum=None), gs.nn.Dropout()
 
     def forward(self, x, graph, *more):
         x = self.dropout(self.norm(self.first(x, graph, *more)).relu(), graph)

@@ -123,7 +123,6 @@ def test_a_steady_step_is_exact_and_does_not_wait(emulated, size):  # noqa: F811
     emulated.run(steady, size)
 
 
-@pytest.mark.xfail(strict=True, reason="dropout copies its key to the card")
 def test_dropout_does_not_wait(emulated):  # noqa: F811
     assert emulated.run(with_dropout, 2) == [[[], []]] * 2
 

@@ -117,7 +117,9 @@ def _normalised(module: nn.BatchNorm1d, x: Tensor, count: int, axis: str) -> Ten
 def _track(module: Any, mean: Tensor, variance: Tensor, count: int) -> None:
     module.num_batches_tracked += 1
     if count:
-        rate = 1 / int(module.num_batches_tracked) if module.momentum is None else module.momentum
+        rate = module.momentum
+        if rate is None:  # left on the device, so that the host does not wait for it
+            rate = module.num_batches_tracked.to(module.running_mean.dtype).reciprocal()
         unbiased = variance * (count / (count - 1))
         for running, batch in (module.running_mean, mean), (module.running_var, unbiased):
             running.lerp_(batch.view(-1).to(running.dtype), rate)

@@ -15,7 +15,11 @@ _UNIQUE_ID_BYTES = 128
 # NCCL and NVLS serve NVSHMEM's collectives, which we don't use, and cost memory and time.
 _DEFAULTS = {"NVSHMEM_DISABLE_NCCL": "1", "NVSHMEM_DISABLE_NVLS": "1"}
 # One host needs no network transport and no proxy thread, the usual causes of a failed set-up.
-_ONE_HOST = {"NVSHMEM_REMOTE_TRANSPORT": "none", "NVSHMEM_DISABLE_LOCAL_ONLY_PROXY": "1"}
+_ONE_HOST = {
+    "NVSHMEM_REMOTE_TRANSPORT": "none",
+    "NVSHMEM_DISABLE_LOCAL_ONLY_PROXY": "1",
+    "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo",
+}
 # What a job that could not finalise left behind. The device may still be using it.
 abandoned: list[object] = []
 
