@@ -42,6 +42,7 @@ class Heap:
         self.bases = [ctypes.addressof(ctypes.c_char.from_buffer(each)) for each in self._maps]
         gaps = {"all": count, "none": 0, "neighbours": 1}[machine.current().mapped]
         self.reachable = [abs(each - pe) <= gaps for each in range(count)]
+        ctypes.memset(runtime.entry("nvshmemi_device_state_d"), 0, 8)  # no teams until `open`
         self._doorbell = Doorbell(job, pe, count, self._answer)
         self.meet("init")
         os.unlink(paths[pe])
