@@ -15,7 +15,7 @@ from emulator import Machine, counting
 from pool import Pool
 
 import gnnscatter as gs
-from gnnscatter.transport import _courier, _nvshmem_world
+from gnnscatter.transport import _courier, _nvshmem_start, _nvshmem_world
 from gnnscatter.transport._interface import Unavailable
 from gnnscatter.transport._requirements import lacks_nvshmem
 
@@ -46,9 +46,9 @@ def bootstrap(mesh):
     with mock.patch.dict("os.environ", NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME="lo"):
         for _ in range(2):
             with pytest.raises(Unavailable) as caught:
-                _nvshmem_world.bootstrap(mesh._graph, lambda: None)
+                _nvshmem_start.bootstrap(mesh._graph, lambda: None, lambda: None)
             messages.append(str(caught.value))
-            for thread in _nvshmem_world.abandoned:
+            for thread in _nvshmem_start.abandoned:
                 thread.join()
     assert gs.comm.all_reduce(torch.ones(1)).item() == 2
     return bindings.init_status(), bindings.my_pe(), bindings.n_pes(), messages
@@ -65,6 +65,7 @@ def choose_for_a_gpu(mesh, absent):
     group, missing = mesh._graph, {absent: None} if mesh.rank == 1 else {}
     with (
         mock.patch.object(group, "device", torch.device("cuda")),
+        mock.patch.object(_courier, "StreamOrder"),
         mock.patch.dict("sys.modules", missing),
         warnings.catch_warnings(record=True) as caught,
     ):
@@ -123,10 +124,10 @@ def test_what_the_stand_ins_assume_holds_for_the_real_packages(libraries):
     import cupy
     from nvshmem import bindings
 
-    assert bindings.uniqueid_dtype.itemsize == _nvshmem_world._UNIQUE_ID_BYTES
+    assert bindings.uniqueid_dtype.itemsize == _nvshmem_start._UNIQUE_ID_BYTES
     statuses = bindings.Init_status
-    assert statuses.STATUS_IS_BOOTSTRAPPED == _nvshmem_world._BOOTSTRAPPED
-    assert statuses.STATUS_IS_INITIALIZED == _nvshmem_world._READY
+    assert statuses.STATUS_IS_BOOTSTRAPPED == _nvshmem_start._BOOTSTRAPPED
+    assert statuses.STATUS_IS_INITIALIZED == _nvshmem_start._READY
     assert statuses.STATUS_LIMITED_MPG == _nvshmem_world._SHARING_WITHOUT_MPS
     stream = SimpleNamespace(cuda_stream=1234)
     stream.__cuda_stream__ = torch.cuda.Stream.__cuda_stream__.__get__(stream)

@@ -8,7 +8,6 @@ from reference import exact
 import gnnscatter as gs
 
 ROWS, WIDTH = 4, 8
-races = pytest.mark.xfail(strict=True, reason="an exchange is completed on the current stream")
 
 
 def scatter(mesh):
@@ -75,11 +74,11 @@ def result(mesh, operation, completion):
     [
         (scatter, stay),
         (gather, stay),
-        pytest.param(scatter, wait_on_another_stream, marks=races),
-        pytest.param(scatter, wait_on_another_stream_and_go_on, marks=races),
-        pytest.param(gather, wait_on_another_stream_and_go_on, marks=races),
-        pytest.param(scatter, call_on_another_stream_before_wait, marks=races),
-        pytest.param(gather, call_on_another_stream_before_wait, marks=races),
+        (scatter, wait_on_another_stream),
+        (scatter, wait_on_another_stream_and_go_on),
+        (gather, wait_on_another_stream_and_go_on),
+        (scatter, call_on_another_stream_before_wait),
+        (gather, call_on_another_stream_before_wait),
     ],
 )
 @pytest.mark.parametrize("backend", ["nvshmem", "torch"])

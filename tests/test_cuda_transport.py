@@ -18,6 +18,7 @@ from reference import close, exact, part, uneven
 
 import gnnscatter as gs
 from gnnscatter import _operator
+from gnnscatter.kernels import cuda as kernels
 from gnnscatter.kernels.cuda import _launch
 from gnnscatter.transport import Outgoing, _courier, _nvshmem
 
@@ -28,17 +29,17 @@ ARRANGEMENTS = [(1, "all"), (2, "all"), (2, "none"), (3, "all"), (3, "none"), (3
 def conform(mesh):
     with counting() as counts:
         check_transport(mesh)
-    kernels = {launch.name.split("_")[0] for launch in counts.launches}
-    return kernels, {call.name for call in counts.calls}
+    names = {launch.name.split("_")[0] for launch in counts.launches}
+    return names, {call.name for call in counts.calls}
 
 
 @pytest.mark.parametrize("shared_card", [False, True], ids=["signals", "barriers"])
 @pytest.mark.parametrize(("size", "mapped"), ARRANGEMENTS)
 def test_conformance(emulated, size, mapped, shared_card):
-    kernels, calls = emulated.run(conform, size, machine=Machine(mapped, shared_card))[0]
-    assert ("fetch" in kernels) == (size > 1 and mapped == "all")
-    assert ("put" in kernels) == (mapped != "all" and shared_card)
-    assert ("meet" in kernels) == (size > 1 and not shared_card)
+    names, calls = emulated.run(conform, size, machine=Machine(mapped, shared_card))[0]
+    assert ("fetch" in names) == (size > 1 and mapped == "all")
+    assert ("put" in names) == (mapped != "all" and shared_card)
+    assert ("meet" in names) == (size > 1 and not shared_card)
     assert ("nvshmem.bindings.barrier_all_on_stream" in calls) == (size > 1 and shared_card)
 
 
@@ -105,14 +106,14 @@ def test_auto_takes_nvshmem_on_a_gpu(disposable):
 
 
 def test_auto_falls_back_when_the_self_check_fails(disposable):
-    machine = Machine("none", rma_edit=FAULTS["no quiet after gets"][0])
+    machine = Machine("none", rma_edit=FAULTS["no quiet after puts"][0])
     results = disposable.run(choose, 2, machine=machine, backend="torch")
     assert results == [("torch", [True]), ("torch", [])]
 
 
 def fetch_many(mesh):
-    """More rows than the staging holds, and more bytes than one block puts."""
-    with mock.patch.multiple(_nvshmem, _STAGING_BLOCKS=1, _PUT_BYTES=1000):
+    """More bytes than one put takes."""
+    with mock.patch.object(_nvshmem, "_PUT_BYTES", 1000):
         sizes, rank = uneven(300, mesh.size), mesh.rank
         for dtype, width in ((torch.uint8, 3), (torch.float16, 5), (torch.float32, 132)):
             x = torch.randint(100, (300, width)).to(dtype)
@@ -153,7 +154,7 @@ def test_a_planned_step_never_waits_or_allocates_and_overlaps_local_edges(emulat
     assert not counts.syncs
     assert not [call for call in counts.calls if call.name.startswith("nvshmem")]
     streams = "".join("s" if launch.stream else "c" for launch in counts.launches)  # side, current
-    assert counts.launches[0].name == "meet" and streams[0] == "s" and "sccc" in streams
+    assert streams[0] == "s" and "sccc" in streams
 
 
 def change_streams(mesh):
@@ -161,12 +162,14 @@ def change_streams(mesh):
     gs.dist_gather(x, plan).cpu()
     with torch.cuda.stream(other):
         first = gs.dist_gather(x, plan)  # it reads the inbox there
-    assert (gs.dist_gather(x + 2, plan) == 3 - mesh.rank).all()
+    for more in (2, 4):  # into each half of the window
+        assert (gs.dist_gather(x + more, plan) == more + 1 - mesh.rank).all()
     other.synchronize()
     assert (first == 1 - mesh.rank).all()
+    x, plan = ring(mesh, rows=5)
     with (
         mock.patch("torch.cuda.is_current_stream_capturing", return_value=True),
-        pytest.raises(RuntimeError, match="a CUDA graph cannot hold an exchange"),
+        pytest.raises(RuntimeError, match="run the step twice before capturing it"),
     ):
         gs.dist_gather(x, plan)
 
@@ -210,9 +213,11 @@ def test_a_thread_gets_a_context_before_it_looks_up_a_kernel(emulated):
 def outrun(mesh):
     """Hosts run ahead of their streams, so rank 0 starts anew while rank 1 reads its inbox."""
     transport, route = mesh._courier.transport, ring(mesh)[1]._gather.routes[0]
-    copies = {}
-    for value in (1, 2):
-        transport.start(route, Outgoing(torch.float32, (8,), lambda out, _: out.fill_(value)))
+    copies, zeros = {}, torch.zeros(4, dtype=torch.int64, device=mesh.device)
+    for value in (1, 2, 3):
+        row = torch.full((1, 8), float(value), device=mesh.device)
+        outgoing = Outgoing(row.dtype, (8,), lambda out, _: kernels.gather(out, zeros, row))
+        transport.start(route, outgoing)
         copies[value] = transport.wait().clone()
     if mesh.rank == 0:
         torch.cuda.synchronize()
@@ -299,14 +304,13 @@ def refusal_of_a_launch(mesh):
 
 def test_a_launch_that_fails_at_start_up_is_an_error_on_all(disposable):
     for message in disposable.run(refusal_of_a_launch, 2, backend="torch"):
-        assert "cannot run on rank 1: no kernel image" in message
+        assert "cannot run on rank 1" in message and "no kernel image" in message
 
 
 FAULTS = {
-    "no quiet after gets": ((r"quiet_warp\(\);(?=\s+if \(unmapped)", ""), "received wrong rows"),
-    "no quiet after puts": ((r"(?m)^    quiet_warp\(\);", ""), "received wrong rows"),
-    "a get into private memory": (
-        (r"staging \+ warp \* WARP", "out + first"),
+    "no quiet after puts": ((r"quiet_warp\(\);", ";"), "received wrong rows"),
+    "a put from private memory": (
+        (r"put->source", "(const char*)put"),
         "a local buffer outside the symmetric heap",
     ),
 }
@@ -319,11 +323,11 @@ def test_the_shim_catches_a_planted_fault(disposable, fault):
 
 
 def too_small(mesh):
-    x, plan = ring(mesh, 40_000)
-    with pytest.raises(RuntimeError, match=r"cannot allocate 1\.2 MiB of symmetric memory"):
+    x, plan = ring(mesh, 4000, 1024)
+    with pytest.raises(RuntimeError, match=r"cannot allocate 3\d\.\d MiB of symmetric memory"):
         gs.dist_gather(x, plan)
     # All of x doesn't fit, but these rows do, and the job goes on.
-    assert gs.dist_gather(x, torch.tensor([0, 79_999]))[:, 0].tolist() == [0, 1]
+    assert gs.dist_gather(x, torch.tensor([0, 7999]))[:, 0].tolist() == [0, 1]
     mesh._courier._auto = True
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -333,7 +337,7 @@ def too_small(mesh):
 
 
 def test_a_heap_that_cannot_grow_raises_and_auto_falls_back(emulated):
-    results = emulated.run(too_small, 2, machine=Machine(heap_bytes=1 << 20))
+    results = emulated.run(too_small, 2, machine=Machine(heap_step=1 << 20, free_bytes=540 << 20))
     assert results == [("torch", [True]), ("torch", [])]
 
 
@@ -382,7 +386,7 @@ def stall(mesh, how, timeout):
         gs.mean_loss(x)
     gs.shutdown()
     with pytest.raises(RuntimeError, match=r"earlier job .* start a new one"):
-        _nvshmem.World(mock.Mock(**ALONE))
+        _nvshmem.World(mock.Mock(**ALONE), True)
     return str(caught.value)
 
 
