@@ -117,6 +117,8 @@ class Pool:
             raise
         if any(broken for _, _, broken in replies.values()):
             self.job = None
+            if self.emulated:  # after a failure, NVSHMEM cannot start again in a process
+                self.close()
         return [replies[rank][1] for rank in range(size)]
 
     def _exchange(self, jobs):

@@ -128,7 +128,7 @@ def install() -> None:
         _exchange_device=_exchange_device,
         _get_device_properties=_properties,
         _initialized=True,
-        _maybe_exchange_device=_exchange_device,
+        _maybe_exchange_device=lambda index: _exchange_device(index),  # dynamo needs two
         device_count=lambda: machine.current().cards,
         is_available=lambda: True,
         mem_get_info=_mem_get_info,
