@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
 # Tests and times the GPU path from this checkout, offline, on one GPU or several.
 #
-#   ci/gpu.sh [STAGE...]    default: all of them; their limits add up to under 8 minutes
+#   ci/gpu.sh [STAGE...]    default: all of them; their limits add up to under 10 minutes
 #
 # PYTHON needs the dependencies, the cu12 or cu13 extra's packages, pytest, pytest-timeout and
 # torch_geometric, but not gnnscatter itself. Logs go to LOGS (default: build/gpu).
+# Nothing of NVSHMEM's is set here, so the stages get the defaults that a user gets.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python3}
 logs=${LOGS:-build/gpu}
-stages=(compile kernels one-pe two-pes conformance sanitizer targets)
+stages=(compile kernels one-pe two-pes signals commands layers sanitizer targets)
 chosen=("${@:-${stages[@]}}")
 for name in "${chosen[@]}"; do
   if [[ " ${stages[*]} " != *" $name "* ]]; then
@@ -24,8 +25,7 @@ ln -s "$PWD/gnnscatter" "$packages/gnnscatter"
 ln -s "$PWD/cuda" "$packages/gnnscatter_cuda"
 ln -s "$PWD/apps" "$packages/gnnscatter_apps"
 export PYTHONPATH=$packages${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
-export NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME=lo GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo
-export NVSHMEM_REMOTE_TRANSPORT=${NVSHMEM_REMOTE_TRANSPORT:-none}
+export GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo
 
 # Without this, the tests would skip and every stage would pass.
 if ! arch=$(timeout 30 "$python" -c \
@@ -61,15 +61,17 @@ stage() {
 
 pytest=("$python" -m pytest -q --tb=short -p no:cacheprovider)
 stage compile 45 "$python" -m gnnscatter_apps doctor --compile "$arch"
-stage kernels 45 "${pytest[@]}" tests/test_cuda_kernels.py -k hardware
-stage one-pe 40 "${pytest[@]}" tests/test_cuda_transport.py -k "hardware and one_pe"
-stage two-pes 55 "${pytest[@]}" tests/test_cuda_transport.py -k "hardware and two_pes"
-stage conformance 80 env GNNSCATTER_TEST_DEVICE=cuda GNNSCATTER_TEST_BACKENDS=nvshmem,torch \
-  "${pytest[@]}" tests/test_conformance.py -k test_transport_conforms
+stage kernels 35 "${pytest[@]}" tests/test_cuda_kernels.py tests/test_cuda_more_kernels.py -k hardware
+stage one-pe 30 "${pytest[@]}" tests/test_cuda_transport.py -k "hardware and one_pe"
+stage two-pes 40 "${pytest[@]}" tests/test_cuda_transport.py -k "hardware and two_pes"
+stage signals 60 "${pytest[@]}" tests/test_cuda_hardware.py
+stage commands 110 "$python" ci/gpu_commands.py
+stage layers 90 env GNNSCATTER_TEST_DEVICE=cuda GNNSCATTER_TEST_BACKENDS=nvshmem \
+  "${pytest[@]}" tests/test_conformance.py tests/test_{softmax,layers_dropout,gcn}.py
 # torch's allocator would hide an access past the end of a tensor.
-stage sanitizer 70 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+stage sanitizer 50 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
   compute-sanitizer --tool memcheck --error-exitcode 1 "$python" tests/test_cuda_kernels.py
-stage targets 100 "$python" ci/gpu_targets.py --check
+stage targets 80 "$python" ci/gpu_targets.py --check
 
 printf '\n%s; logs in %s\n' "$arch" "$logs"
 printf '%s\n' "${table[@]}"

@@ -19,9 +19,9 @@ import gnnscatter as gs
 
 # Processes forked from a server that has done the imports start in a fraction of a second.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["gnnscatter", "gnnscatter.kernels.cpu", "torch_geometric", "pytest"]
-)
+# Importing PyG starts the CUDA driver, if torch has one, and a forked process cannot use that.
+_PYG = [] if torch.version.cuda else ["torch_geometric"]
+CONTEXT.set_forkserver_preload(["gnnscatter", "gnnscatter.kernels.cpu", *_PYG, "pytest"])
 DEVICE = os.environ.get("GNNSCATTER_TEST_DEVICE", "cpu")
 EMULATED = DEVICE == "emulated"
 DEVICE = "cuda" if EMULATED else DEVICE

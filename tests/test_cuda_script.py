@@ -24,9 +24,9 @@ def test_one_failure_hides_no_other_stage(tmp_path):
     python = "-c*) echo sm_90;; *one_pe*) exit 1;; *two_pes*) exit 124;;"
     done = run_script(tmp_path, python)
     results = dict(re.findall(r"(?m)^([a-z-]+) +(\S.*?) +\d+ s$", done.stdout))
-    assert done.returncode == 1 and len(results) == 7
+    assert done.returncode == 1 and len(results) == 9
     assert (results["one-pe"], results["two-pes"]) == ("FAILED", "timed out")
-    assert results["conformance"] == results["targets"] == "passed"
+    assert results["commands"] == results["targets"] == "passed"
     assert run_script(tmp_path, python, "compile", "targets").returncode == 0
 
 
