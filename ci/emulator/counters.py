@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .native import card
+from .native import card, never_compiled
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 
@@ -100,10 +100,12 @@ def _caller() -> str:
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+@never_compiled
 def _on_sync(op: bytes) -> None:
     note_sync(op.decode())
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)
+@never_compiled
 def _on_operation(name: bytes, stream: int) -> None:
     note_operation(name.decode(), stream)

@@ -9,12 +9,14 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_char_p, c_int64
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from . import builds
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _Library:
@@ -67,6 +69,14 @@ _calls: dict[int, Callable[[], object]] = {}
 _tickets = itertools.count()
 
 
+def never_compiled(function: _Function) -> _Function:
+    """torch.compile would take Python that C++ calls back for a part of the user's model."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 @contextlib.contextmanager
 def called_from_c() -> Iterator[None]:
     """An exception ends the process, since ctypes would go on as if the work were done."""
@@ -79,6 +89,7 @@ def called_from_c() -> Iterator[None]:
 
 
 @ctypes.CFUNCTYPE(None, c_int64)
+@never_compiled
 def _run_call(ticket: int) -> None:
     with called_from_c(), torch._C.DisableTorchFunction():
         _calls.pop(ticket)()

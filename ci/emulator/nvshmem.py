@@ -217,6 +217,7 @@ def _fill_host_calls() -> ctypes.Array:
     functions = [bindings.malloc, bindings.free, bindings.barrier_all_on_stream]
     functions.append(lambda _: bindings.hostlib_finalize())
 
+    @native.never_compiled
     def call(function: Callable[[int], int | None], argument: int) -> int:
         with native.called_from_c():
             _thread.in_ctypes = True

@@ -19,6 +19,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import nccl
+from .native import never_compiled
 
 # Each writes its first argument.
 _COLLECTIVES = (
@@ -60,6 +61,7 @@ class _GlooWork(dist.Work):
         return nccl.future_of(outputs)
 
 
+@never_compiled
 def _collective(op: Any, *given: Any) -> Any:
     parameters = op._schema.arguments
     args = [*given, *(each.default_value for each in parameters[len(given) :])]
