@@ -152,8 +152,8 @@ at::Generator default_generator(int device) { return Hooks().getDefaultGenerator
 
 // A card's generator moves on when the operation is queued, not when it runs.
 at::Generator split(const at::Generator& generator) {
-  TORCH_CHECK(generator.device().is_cuda(), "Expected a 'cuda' device type for generator but found '",
-              generator.device(), "'");
+  TORCH_CHECK(generator.device().is_cuda(),
+              "Expected a 'cuda' device type for generator but found '", generator.device(), "'");
   auto* source = generator.get<at::CPUGeneratorImpl>();
   std::lock_guard lock(source->mutex_);
   return at::detail::createCPUGenerator(source->random64());

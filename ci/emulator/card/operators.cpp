@@ -34,7 +34,7 @@ struct Plain : c10::impl::ForceDispatchKeyGuard {
 
 // `value` with each tensor in it replaced.
 IValue map(const IValue& value, const std::function<Tensor(const Tensor&)>& change) {
-  if (value.isTensor()) return value.toTensor().defined() ? IValue(change(value.toTensor())) : value;
+  if (value.isTensor() && value.toTensor().defined()) return change(value.toTensor());
   if (!value.isList()) return value;
   c10::impl::GenericList list(value.toList().elementType());
   for (const IValue& item : value.toListRef()) list.push_back(map(item, change));
@@ -80,7 +80,8 @@ class Aliases {
     Tensor& alias = tensors[tensor.unsafeGetTensorImpl()];
     if (alias.defined()) return alias;
     const c10::Storage& theirs = tensor.storage();
-    TORCH_CHECK(!is_unmapped(theirs.data()), "CUDA error: an illegal memory access was encountered");
+    TORCH_CHECK(!is_unmapped(theirs.data()),
+                "CUDA error: an illegal memory access was encountered");
     c10::Storage& ours = storages[theirs.unsafeGetStorageImpl()];
     if (!ours) ours = {{}, theirs.nbytes(), {const_cast<void*>(theirs.data()), c10::kCPU}};
     return alias = host_tensor(ours, tensor, tensor.storage_offset());
@@ -105,8 +106,8 @@ void catch_up() {
 }
 
 Tensor empty_like(const Tensor& like) {
-  return at::detail::empty_strided_generic(like.sizes(), like.strides(), device_allocator(), ON_CARD,
-                                           like.scalar_type());
+  return at::detail::empty_strided_generic(like.sizes(), like.strides(), device_allocator(),
+                                           ON_CARD, like.scalar_type());
 }
 
 bool is_written(const c10::Argument& argument) {
@@ -225,7 +226,7 @@ Shapes rehearse(const Operator& op, const Values& args) {
       continue;
     }
     for (IValue& result : results)
-      result = map(result, [](auto& like) { return host_tensor({{}, 0, c10::DataPtr()}, like, 0); });
+      result = map(result, [](auto& t) { return host_tensor({{}, 0, c10::DataPtr()}, t, 0); });
     std::lock_guard lock(mutex);
     if (known.size() > 50000) known.clear();
     return known[key] = std::make_shared<Values>(std::move(results));
@@ -445,21 +446,22 @@ IValue positions_on_card(const Tensor& self, const IValue& indices) {
                           index.sizes() == self.sizes().slice(changed.size(), index.dim()),
                       "The shape of the mask ", index.sizes(),
                       " does not match the shape of the indexed tensor ", self.sizes());
-    for (const Tensor& column : index.nonzero().unbind(1)) changed.push_back(column.to(self.device()));
+    for (const Tensor& column : index.nonzero().unbind(1))
+      changed.push_back(column.to(self.device()));
   }
   return changed;
 }
 
 // index(self, indices, ...)
 void index(const Operator& op, Values* stack) {
-  IValue* args = &*stack->end() - op.schema().arguments().size();
+  IValue* args = &stack->at(stack->size() - op.schema().arguments().size());
   args[1] = positions_on_card(args[0].toTensor(), args[1]);
   compute(op, stack);
 }
 
 // _index_put_impl_(self, indices, values, accumulate, unsafe)
 void index_put(const Operator& op, Values* stack) {
-  IValue* args = &*stack->end() - 5;
+  IValue* args = &stack->end()[-5];
   const Tensor self = args[0].toTensor(), values = args[2].toTensor();
   const std::vector<Tensor> indices = tensors_in(args[1]);
   if (values.is_cpu() && values.numel() == 1 && !args[3].toBool() && indices.size() == 1 &&
