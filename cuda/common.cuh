@@ -60,6 +60,9 @@ struct Runs {
   }
 };
 
+// After a failed meeting, a peer may still be reading its inbox, so nothing more is sent.
+__device__ inline bool is_halted(const u64* failed) { return failed && *failed; }
+
 // The i-th of `count` rows, starting from row `shift`. Each sender starts with the rows for the
 // next rank, so that not all write to one peer at once.
 __device__ inline i64 rotated(i64 i, i64 shift, i64 count) {

@@ -70,8 +70,10 @@ __device__ void fetch(i64 count, i64 words, i64 team_log, Index slots, Word* out
   KERNEL(gather_##BYTES, Word* out, const Word* rows, i64 own, const Word* more) {    \
     gather(count, words, team_log, {slots, slot_bytes}, out, rows, own, more);        \
   }                                                                                   \
-  KERNEL(send_##BYTES, const Run* runs, i64 run_count, i64 shift, const Word* rows) { \
-    send(count, words, team_log, {slots, slot_bytes}, {runs, run_count}, shift, rows); \
+  KERNEL(send_##BYTES, const Run* runs, i64 run_count, i64 shift, const u64* failed,  \
+         const Word* rows) {                                                          \
+    if (is_halted(failed)) return;                                                    \
+    send(count, words, team_log, {slots, slot_bytes}, {runs, run_count}, shift, rows);\
   }                                                                                   \
   KERNEL(fetch_##BYTES, Word* out, const Run* runs, i64 run_count) {                  \
     fetch(count, words, team_log, {slots, slot_bytes}, out, {runs, run_count});       \

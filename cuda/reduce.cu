@@ -91,10 +91,12 @@ __device__ void reduce(Run out, Runs inboxes, i64 shift, Span span, const Total*
 // alone, the compiler saves some by loading row after row.
 #define REDUCE(name, Combine, N)                                                                 \
   extern "C" __global__ void __launch_bounds__(64, sizeof(Row) == 4 ? 16 : 10)                   \
-      name(char* out, i64 rounding, const Run* runs, i64 run_count, i64 shift, i64 first,        \
-           i64 count, i64 width, const Total* start, const Total* divisor, const Total* bias,    \
+      name(char* out, i64 rounding, const Run* runs, i64 run_count, i64 shift,                   \
+           const u64* failed, i64 first, i64 count, i64 width, const Total* start,               \
+           const Total* divisor, const Total* bias,                                              \
            PATTERN_PARAMETERS(a), const Total* a_weight, i64 a_heads, const Row* a_rows,         \
            PATTERN_PARAMETERS(b), const Total* b_weight, i64 b_heads, const Total* b_rows) {     \
+    if (is_halted(failed)) return;                                                               \
     const Span span{first, count, unsigned(width)};                                              \
     reduce<Combine, N>({0, out, rounding}, {runs, run_count}, shift, span, start, divisor, bias, \
                        {PATTERN(a), a_weight, a_heads, a_rows, span.width},                      \

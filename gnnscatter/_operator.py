@@ -125,6 +125,8 @@ class Operator(abc.ABC):
             return result[0]
 
         group.unfinished = settle
+        if courier.transport._in_a_graph:
+            settle()
         return wait
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._operator import Operator
 from ._stages import Copy, Sparse, Sum
-from .kernels import Csr, index_dtype, kernels_for
+from .kernels import Csr, index_dtype, kernels_for, refuse_capture
 from .mesh import Mesh
 from .partition import Partition
 from .transport import Route
@@ -73,6 +73,7 @@ class Gather(Operator):
     @functools.cached_property
     def halo(self) -> Gather:
         """The same exchange, giving every slot once: own rows, then the wanted ones."""
+        refuse_capture(self.slots.device)
         slots = torch.arange(self.all_rows, dtype=self.slots.dtype, device=self.slots.device)
         own = self.own_rows
         return Gather(
@@ -82,10 +83,12 @@ class Gather(Operator):
     @functools.cached_property
     def by_slot(self) -> Csr:
         """For each slot, the places of the index that name it."""
+        refuse_capture(self.slots.device)
         return self._kernels.group(self.slots, self.all_rows, self.padding)
 
     @functools.cached_property
     def _scatter(self) -> Sum:
+        refuse_capture(self.slots.device)
         ptr, col, own = self.by_slot.ptr, self.by_slot.col, self.own_rows
         split = self.own_entries
         return Sum(

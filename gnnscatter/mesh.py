@@ -18,7 +18,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from ._checks import check_choice
 from .control import Group, Links, Profile, World, header
 from .control._connect import connect, gather_objects, joining, network, unused_store
-from .control._group import abort_nccl_after_failure
 from .errors import CollectiveMismatch
 from .transport._courier import Courier
 from .transport._interface import Unavailable
@@ -101,17 +100,20 @@ def init(
     seconds = max(timeout, _START_SECONDS)
     patience = timedelta(seconds=seconds)
     with contextlib.ExitStack() as cleanup:
-        if own_default := not dist.is_initialized():
+        made: list[Any] = []
+        if not dist.is_initialized():
             with joining():
                 store, rank, size = _rendezvous(os.environ.get("MASTER_PORT"))
                 store = unused_store(store, rank, size, seconds)
                 dist.init_process_group(_library(where), None, patience, size, rank, store)
             cleanup.callback(_destroy, None)
+            made.append(dist.group.WORLD)
 
         @joining()
         def new_group(ranks: list[list[int]], library: str) -> Any:
             group = dist.new_subgroups_by_enumeration(ranks, patience, library)[0]
             cleanup.callback(_destroy, group)
+            made.append(group)
             return group
 
         rank, size = dist.get_rank(), dist.get_world_size()
@@ -122,8 +124,6 @@ def init(
         columns = _agreed_graph_size(problems, asked)
         links = Links(rank, connect(everyone, networks, seconds), seconds)
         cleanup.callback(links.close)
-        if own_default:
-            cleanup.callback(abort_nccl_after_failure, dist.group.WORLD, links)
 
         library = _WITH_NCCL if len(set(cards) - {None}) == size else "gloo"
         grid = torch.arange(size, device="cpu").view(-1, columns)
@@ -131,6 +131,7 @@ def init(
         data = Group("data", new_group(grid.T.tolist(), library), links, where)
         whole = everyone if library == "gloo" else new_group([list(range(size))], library)
         world = World(whole, graph, data)
+        cleanup.callback(_abort_after_failure, made, links)
         neighbours = [cpus for host, cpus in cores if host == cores[rank][0]]
         spin = len(neighbours) <= len(set().union(*neighbours))
         one_host = len({networks[peer] for peer in graph.ranks}) == 1
@@ -190,9 +191,21 @@ def _leave(linger: bool = False) -> None:
     mesh, _current = _current, None
     if mesh is not None:
         with mesh._cleanup:
-            mesh._graph.links.leave(linger)
+            mesh._graph.links.leave(linger or mesh._courier.transport._lingers)
             for group in mesh._graph, mesh._data, mesh._world:
                 group.close()
+
+
+def _abort_after_failure(groups: list[Any], links: Links) -> None:
+    """End NCCL's collectives on the device. Destroying a group would wait for them."""
+    if not links.broken() or not dist.is_initialized():
+        return
+    cuda = torch.device("cuda")
+    if backends := [g._get_backend(cuda) for g in groups if "nccl" in dist.get_backend(g)]:
+        backends[0]._group_start()  # one at a time, each abort would wait for the others' kernels
+        for backend in backends:
+            backend.abort()
+        backends[0]._group_end()
 
 
 def _destroy(group: dist.ProcessGroup | None) -> None:

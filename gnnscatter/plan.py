@@ -8,7 +8,7 @@ from torch import Tensor
 from ._checks import check_choice, check_index, check_partition, check_range
 from ._routing import Gather, owners_of
 from .control import header, operation
-from .kernels import ACCUMULATOR, kernels_for, plain
+from .kernels import ACCUMULATOR, kernels_for, plain, refuse_capture
 from .mesh import Mesh, _mesh
 from .partition import Partition
 
@@ -70,6 +70,7 @@ class Plan:
         """Collective on first use. How many entries name each of this rank's rows, at least 1."""
         total = ACCUMULATOR[dtype]
         if total not in self._counts:
+            refuse_capture(self._gather.slots.device)
             with torch.inference_mode(False):
                 ones = torch.ones_like(self._gather.slots, dtype=torch.int64)
                 counts = self._gather.apply(f"{op} (counting for a mean)", ones, True)

@@ -106,7 +106,7 @@ def test_auto_takes_nvshmem_on_a_gpu(disposable):
 
 
 def test_auto_falls_back_when_the_self_check_fails(disposable):
-    machine = Machine("none", rma_edit=FAULTS["no quiet after puts"][0])
+    machine = Machine("none", rma_edit=FAULTS["no puts"][0])
     results = disposable.run(choose, 2, machine=machine, backend="torch")
     assert results == [("torch", [True]), ("torch", [])]
 
@@ -308,7 +308,8 @@ def test_a_launch_that_fails_at_start_up_is_an_error_on_all(disposable):
 
 
 FAULTS = {
-    "no quiet after puts": ((r"quiet_warp\(\);", ";"), "received wrong rows"),
+    "no puts": ((r"\n    start_puts\(puts, put_count\);", "\n"), "received wrong rows"),
+    "no quiet before the signal": ((r"\n    quiet_warp\(\);", "\n"), "a signal overtakes a put"),
     "a put from private memory": (
         (r"put->source", "(const char*)put"),
         "a local buffer outside the symmetric heap",
@@ -341,6 +342,20 @@ def test_a_heap_that_cannot_grow_raises_and_auto_falls_back(emulated):
     assert results == [("torch", [True]), ("torch", [])]
 
 
+def too_small_when_fixed(_):
+    with (
+        mock.patch.dict("os.environ", NVSHMEM_DISABLE_CUDA_VMM="1"),
+        job(backend="nvshmem") as mesh,
+    ):
+        return too_small(mesh)
+
+
+def test_a_fixed_heap_that_is_too_small_does_the_same(disposable):
+    machine = Machine(heap_bytes=1 << 20)
+    results = disposable.run(too_small_when_fixed, 2, machine=machine, backend="torch")
+    assert results == [("torch", [True]), ("torch", [])]
+
+
 def restart(_):
     for _ in range(2):
         with job(backend="nvshmem") as mesh:
@@ -367,6 +382,16 @@ def exit_early(mesh):
 
 def test_nobody_finalises_alone(disposable):
     assert disposable.run(exit_early, 2) == [2, 2]
+
+
+def exit_on_two_hosts(mesh):
+    with mock.patch.object(gs.mesh, "Courier", lambda *a: _courier.Courier(*a[:2], False, a[3])):
+        gs.shutdown()
+        return exit_early(gs.init(backend="nvshmem"))
+
+
+def test_between_hosts_a_rank_that_exits_waits_so_that_all_finalise(disposable):
+    assert disposable.run(exit_on_two_hosts, 2, backend="torch") == [0, 0]
 
 
 def stall(mesh, how, timeout):

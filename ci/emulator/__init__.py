@@ -3,7 +3,7 @@
 `python ci/emulate.py` runs a script on it, and `install` puts it into this process. The product
 runs unchanged: its tensors are torch's own CUDA tensors, and g++ builds its .cu files.
 
-    card/              the CUDA device of a CPU build of torch: late streams, memory, operators
+    card/              the CUDA device of a CPU build of torch: streams, graphs, memory, operators
     shim/              CUDA C++ and NVSHMEM's device calls, for g++
     torch_cuda.py      torch.cuda
     cupy.py            loading and launching kernels

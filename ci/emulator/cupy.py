@@ -46,7 +46,7 @@ class Module:
                 nvshmem.library.check_launch(self.ptr, name)
             note_launch(name, stream.ptr)
             mark = native.launch(device, stream.ptr, name, entry, args, *grid, *block)
-            if self._calls_nvshmem:
+            if self._calls_nvshmem and not card.is_capturing():
                 nvshmem.library.heap.may_signal(mark)
 
         return launch

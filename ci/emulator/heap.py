@@ -7,7 +7,7 @@ import os
 import struct
 import tempfile
 import time
-from ctypes import c_bool, c_int, c_int64, c_void_p
+from ctypes import c_int, c_int64, c_void_p
 
 from . import machine, native
 from .doorbell import Doorbell
@@ -52,8 +52,7 @@ class Heap:
         """The end of a set-up that has worked. From here on, kernels can call NVSHMEM."""
         pe, count = self.pe, self.count
         self.grow(size)
-        bases, reachable = (c_void_p * count)(*self.bases), (c_bool * count)(*self.reachable)
-        runtime.shim_join(pe, count, bases, reachable, _RESERVED)
+        runtime.shim_join(pe, count, (c_void_p * count)(*self.bases), _RESERVED)
         bells = [peer.fileno() for peer in self._doorbell.peers]
         runtime.doorbell_join(self.bases[pe], pe, (c_int * len(bells))(*bells), len(bells))
         self._show()

@@ -27,6 +27,8 @@ from .counters import note_operation
 from .doorbell import Doorbell
 
 _NAP = timedelta(milliseconds=2)
+#: Set between ncclGroupStart and ncclGroupEnd.
+grouped = threading.Event()
 
 
 def work_of(result: Any) -> dist.Work:
@@ -129,10 +131,15 @@ class Communicator:
             self._aborted.set()
 
     def abort(self) -> None:
-        """The collectives that were started end, and leave their outputs as they are."""
+        """The collectives that were started end, and leave their outputs as they are.
+
+        Outside a group of calls it then waits for the card, and so for other communicators.
+        """
         if not self._aborted.is_set():
             self._aborted.set()
             self._doorbell.close()
+            if not grouped.is_set():
+                native.card.reach_all()
 
     def _run(self, op: Any, args: dict[str, Any], number: int) -> None:
         self._run_through(number - 1)  # they may be on other streams

@@ -125,6 +125,8 @@ def install() -> None:
             kernels.impl(name, _not_emulated, "CUDA", allow_override=True)
     c10d._new_process_group_helper = _making_nccl(c10d._new_process_group_helper)
     dist.is_nccl_available = lambda: True
+    dist.ProcessGroupGloo._group_start = lambda _: nccl.grouped.set()
+    dist.ProcessGroupGloo._group_end = lambda _: nccl.grouped.clear()
     for owner in (dist.ProcessGroup, dist.ProcessGroupGloo):
         _ending_nccl(owner, "shutdown")
         _ending_nccl(owner, "abort")

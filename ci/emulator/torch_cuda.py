@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.cuda._utils import _get_device_index
 
-from . import heap, machine
+from . import heap, machine, nvshmem
 from .counters import recorded
-from .native import card
+from .native import Mark, card
 
 _MAX_CARDS = 16  # as in card.h
 _CUDA = 1  # torch's number for the type of device
@@ -61,6 +61,21 @@ class Event(torch.Event):
 
     def wait(self, stream: Any = None) -> None:
         super().wait(stream or torch.cuda.current_stream())
+
+
+class CUDAGraph:
+    def capture_begin(self, *_: object, **__: object) -> None:
+        self._graph = card.begin_capture()
+
+    def capture_end(self) -> None:
+        if not card.end_capture():
+            raise RuntimeError("CUDA error: capturing stream has unjoined work")
+
+    def replay(self) -> None:
+        device = card.current_device()
+        end = Mark(device, card.current_stream(device), card.replay(self._graph))
+        if nvshmem.library.status:
+            nvshmem.library.heap.may_signal(end)
 
 
 def _set_device(index: int) -> None:
@@ -120,9 +135,11 @@ def install() -> None:
         _cuda_setDevice=_set_device,
         _cuda_setStream=_set_stream,
         _cuda_synchronize=lambda: torch._C._accelerator_synchronizeDevice(card.current_device()),
+        _host_emptyCache=lambda: None,
     )
-    torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: False
+    torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: bool(card.is_capturing())
     vars(torch.cuda).update(
+        CUDAGraph=CUDAGraph,
         Event=Event,
         Stream=Stream,
         _exchange_device=_exchange_device,

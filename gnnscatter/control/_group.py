@@ -51,12 +51,6 @@ def reported_error(report: dict[str, str]) -> Exception:
     return next(k for k in INPUT_ERRORS if k.__name__ == report["error"])(report["message"])
 
 
-def abort_nccl_after_failure(process_group: Any, links: Links) -> None:
-    """End its collectives on the device. Destroying the group would wait for them."""
-    if links.broken() and dist.is_initialized() and "nccl" in dist.get_backend(process_group):
-        process_group._get_backend(torch.device("cuda")).abort()
-
-
 class Board(Protocol):
     """A faster way than the links to compare headers."""
 
@@ -152,9 +146,10 @@ class Group:
             self.links.explain(op, error, self.peers)
 
     def close(self) -> None:
-        """After a failure, see that no collective that is left unfinished holds up the exit."""
-        abort_nccl_after_failure(self.process_group, self.links)
-        # gloo cannot cancel one, and a process group's destructor waits for it: so never free it.
+        """gloo cannot cancel a collective, and a process group's destructor waits for it.
+
+        So one that a failure has left unfinished is never freed, or the process could not end.
+        """
         if self.links.broken() and (self.transfers or self.unfinished):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.process_group))
 

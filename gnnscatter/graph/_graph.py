@@ -19,7 +19,7 @@ from .._checks import (
 )
 from .._routing import owners_of
 from ..control import Group, header, operation
-from ..kernels import Csr, kernels_for, plain
+from ..kernels import Csr, kernels_for, plain, refuse_capture
 from ..mesh import _mesh
 from ..partition import Partition
 from ..plan import Plan
@@ -210,6 +210,7 @@ class DistGraph:
     @functools.cached_property
     def _outgoing(self) -> tuple[Csr, Tensor]:
         """The transpose of `_incoming`, and the edge behind each of its entries."""
+        refuse_capture(self.node_ids.device)
         edges = self.src._gather.by_slot
         return Csr(edges.ptr, self.dst._gather.slots.index_select(0, edges.col)), edges.col
 

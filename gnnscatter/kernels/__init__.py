@@ -5,7 +5,18 @@ import importlib
 
 import torch
 
-from ._interface import ACCUMULATOR, Combine, Csr, Kernels, Term, Ties, index_dtype, is_plain, plain
+from ._interface import (
+    ACCUMULATOR,
+    Combine,
+    Csr,
+    Kernels,
+    Term,
+    Ties,
+    index_dtype,
+    is_plain,
+    plain,
+    refuse_capture,
+)
 
 __all__ = [
     "ACCUMULATOR",
@@ -18,6 +29,7 @@ __all__ = [
     "is_plain",
     "kernels_for",
     "plain",
+    "refuse_capture",
 ]
 
 

@@ -43,6 +43,15 @@ def plain(t: Tensor) -> Tensor:
     return torch.empty(t.shape, dtype=t.dtype, device=t.device).copy_(t)
 
 
+def refuse_capture(device: torch.device) -> None:
+    """For what is built at its first use and kept. In a CUDA graph, only a replay would fill it."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "a CUDA graph can hold only operations whose plans and memory are in place, but this "
+            "one's are not; run the step twice before capturing it, and index by a gs.Plan"
+        )
+
+
 @dataclass(eq=False)
 class Csr:
     """A sparse pattern: row r has the entries `col[ptr[r]:ptr[r + 1]]`.

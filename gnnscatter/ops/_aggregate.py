@@ -11,7 +11,7 @@ from .._checks import check_choice, check_rows, check_tensor
 from .._operator import PLAIN, WIDENED, Finish
 from ..control import INPUT_ERRORS, header, operation
 from ..graph import DistGraph
-from ..kernels import ACCUMULATOR
+from ..kernels import ACCUMULATOR, refuse_capture
 from ..mesh import Mesh, _mesh
 from ._edgewise import Form, G, extreme, partial
 from ._rows import REDUCTIONS, Rows, per_row, rewrap, rows_back, summable, unwrap
@@ -75,6 +75,7 @@ def dist_aggregate(
 def in_degree(graph: DistGraph, dtype: torch.dtype) -> Tensor:
     """At least 1, to divide by."""
     if dtype not in graph._in_degrees:
+        refuse_capture(graph.node_ids.device)
         with torch.inference_mode(False):
             graph._in_degrees[dtype] = graph._incoming.ptr.diff().clamp_(min=1).to(dtype)
     return graph._in_degrees[dtype]

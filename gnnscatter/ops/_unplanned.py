@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._operator import PLAIN
 from ..control import header, operation
-from ..kernels import plain
+from ..kernels import plain, refuse_capture
 from ..mesh import Mesh
 from ..partition import Partition
 from ..plan import Plan, _checked_ids
@@ -16,6 +16,7 @@ from ..transport._interface import Unavailable
 
 def fetch(mesh: Mesh, x: Tensor, index: Tensor, partition: Partition, out_of_range: str) -> Tensor:
     """Collective. Only a backward builds the plan, since a scatter needs one."""
+    refuse_capture(mesh.device)
     with mesh._graph.checking():
         ids = _checked_ids(index, partition.total, out_of_range).to(mesh.device)
     grad = x.requires_grad and torch.is_grad_enabled()

@@ -94,6 +94,10 @@ class Transport(abc.ABC):
     #: Optional: `fetch(x, ids, partition)` gives the rows `ids` (int64, global, -1 for zeros) of
     #: the contiguous `x` as a new tensor, with no plan. Collective, and called like `start`.
     fetch: Callable[[Tensor, Tensor, Partition], Tensor] | None = None
+    # Whether a rank that only exits should wait for the others, as in `gs.shutdown()`.
+    _lingers = False
+    # Whether a CUDA graph holds an exchange. Its replays overwrite the inbox without notice.
+    _in_a_graph = False
 
     def __init__(self, group: Group) -> None:
         self.group = group

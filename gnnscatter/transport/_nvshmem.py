@@ -12,6 +12,7 @@ from torch import Tensor
 from ..control import Group
 from ..control._links import NAP_SECONDS, name_ranks
 from ..kernels import cuda as kernels
+from ..kernels import refuse_capture
 from ..kernels.cuda._launch import WARP, bytes_at, current_stream
 from ..kernels.cuda._runs import ROUNDING, Runs
 from ..partition import Partition
@@ -64,6 +65,8 @@ class NvshmemTransport(HeapTransport):
         self._world, self._signals = World(group, one_host), None
         self._addresses: list[int] = []  # of the ranks' windows; 0 for one that is not mapped
         self._half = 0
+        # Between hosts NVSHMEM has a proxy thread, which must be ended before the process is.
+        self._lingers = not one_host
         self._outgoing: Outgoing | None = None
         # What CUDA graphs refer to, and so must stay: buffers, and windows that were outgrown.
         self._captured: list[_Buffer] = []
@@ -86,16 +89,21 @@ class NvshmemTransport(HeapTransport):
 
     def start(self, route: Route, outgoing: Outgoing) -> None:
         dtype, shape, write = outgoing
-        if capturing := torch.cuda.is_current_stream_capturing():
-            self._check_capture((route, dtype, shape) in self._layouts)
+        capturing = torch.cuda.is_current_stream_capturing()
+        if capturing and self._signals is None:
+            raise RuntimeError(
+                "a CUDA graph cannot hold an exchange between ranks that share a GPU without MPS; "
+                "give each rank a GPU, or start MPS"
+            )
         buffer = self._layout(route, dtype, shape)[self._half]
         self._half ^= 1
         if capturing:
             self._captured.append(buffer)
+            self._in_a_graph = True
         # Torch doesn't know that our stream reads these rows, and would reuse them once freed.
         self._inbox, self._outgoing = buffer.inbox, outgoing
         with self._forked():
-            if self._captured:  # replays break the turns, so wait until this half is free
+            if self._in_a_graph:  # replays break the turns, so wait until this half is free
                 self._meet(None)
             write(buffer.outbox, 0)
             self._meet(buffer.inbox, buffer.puts)
@@ -144,6 +152,7 @@ class NvshmemTransport(HeapTransport):
 
     def _lay_out(self, route: Route, dtype: torch.dtype, shape: tuple[int, ...]) -> list[_Buffer]:
         """The buffers in both halves."""
+        refuse_capture(self.group.device)
         size, rank = dtype.itemsize * math.prod(shape), self.group.rank
         staged = 0 if self._all_mapped else route.largest_outbox
         self._reserve(2 * -(-(route.largest_inbox + staged) * size // 256) * 256)
@@ -164,37 +173,33 @@ class NvshmemTransport(HeapTransport):
                 (first, targets[peer] + (place - begins[peer]) * size, 0 if wide else rounding)
                 for peer, first, _, place, wide in route._parts
             ]
+            table = kernels.upload(runs, self.group.device)
             return _Buffer(
                 rows_in(self._window[offset:], 0, route.inbox_rows, dtype, shape),
-                Runs(kernels.upload(runs, self.group.device), (route._rows_sent, *shape), shift),
+                Runs(table, (route._rows_sent, *shape), shift, halted),
                 kernels.upload(puts, self.group.device) if puts else None,
             )
 
-        rounding = ROUNDING.get(dtype, 0)
+        rounding, halted = ROUNDING.get(dtype, 0), self._signals.failed if self._signals else 0
         with torch.cuda.stream(self._stream):  # where the tables are read
             return [buffer(0), buffer(self.capacity // 2)]
 
     def _resize(self, capacity: int) -> None:
         """The old window goes first, so that its memory can be part of the new one."""
         self._drain()
-        group, old = self.group, self._addresses[self.group.rank] if self._addresses else 0
-        address = self._world.allocate(capacity, 0 if self._captured else old)
-        if self._captured:
+        old = self._addresses[self.group.rank] if self._addresses else 0
+        if self._in_a_graph:
+            address = self._world.allocate(capacity)
             self._outgrown.append(old)
-        self._addresses = [self._world.mapped(address, rank) for rank in range(group.size)]
-        self._window = bytes_at(address, capacity, group.device)
+        elif not (address := self._world.reallocate(old, capacity)):
+            if old:
+                self._map(self._world.allocate(self.capacity), self.capacity)
+            self._world.refuse(capacity)
+        self._map(address, capacity)
 
-    def _check_capture(self, laid_out: bool) -> None:
-        if self._signals is None:
-            raise RuntimeError(
-                "a CUDA graph cannot hold an exchange between ranks that share a GPU without MPS; "
-                "give each rank a GPU, or start MPS"
-            )
-        if not laid_out:
-            raise RuntimeError(
-                "a CUDA graph can hold only an exchange whose memory is in place, but this one's "
-                "is not; run the step twice before capturing it"
-            )
+    def _map(self, address: int, capacity: int) -> None:
+        self._addresses = [self._world.mapped(address, rank) for rank in range(self.group.size)]
+        self._window = bytes_at(address, capacity, self.group.device)
 
     @contextlib.contextmanager
     def _forked(self) -> Iterator[None]:

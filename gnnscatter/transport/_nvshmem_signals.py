@@ -30,6 +30,7 @@ class Signals:
         self.patience: float | None = None  # seconds, in place of the job's timeout
         size = 8 * (2 + 2 * group.size)  # `Cells`
         self.address = world.allocate(size)
+        self.failed = self.address + 8  # of the word that says so
         with together(group):  # so nobody signals before all have zeroed
             bytes_at(self.address, size, group.device).zero_()
             torch.cuda.current_stream(group.device).synchronize()

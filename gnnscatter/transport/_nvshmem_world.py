@@ -72,25 +72,38 @@ class World:
             raise
         abandoned.append(self)  # until `finalize`
         self.watchdog = Watchdog(group)
+        self._fixed = all(group.share(os.environ.get("NVSHMEM_DISABLE_CUDA_VMM") == "1"))
         #: Whether kernels may wait for signals. Without MPS, PEs on one GPU never run at once.
         self.signals = _SHARING_WITHOUT_MPS not in group.share(bindings.init_status())
 
-    def allocate(self, size: int, replacing: int = 0) -> int:
-        """Symmetric memory, not zeroed. `size` must be positive and the same on all ranks.
+    def allocate(self, size: int) -> int:
+        """Symmetric memory, not zeroed. `size` must be positive and the same on all ranks."""
+        return self.reallocate(0, size) or self.refuse(size)
 
-        `replacing` is freed first, unless there is no room. No stream may be using it.
+    def reallocate(self, old: int, size: int) -> int:
+        """Free `old`, which no stream may be using, and allocate. 0 if a fixed heap is too small.
+
+        If the device is too small, it raises Unavailable and `old` stays.
         """
-        if size > self._largest or not replacing:  # what NVSHMEM has taken, it keeps
+        # A fixed heap has taken its memory already. One that grows keeps what it has taken.
+        if not self._fixed and (size > self._largest or not old):
             self._check_room(size)
         self._group.share(None)
         with self.watchdog.guarding("NVSHMEM's allocation"):
-            if replacing:
-                self._library.nvshmem_free(replacing)
+            if old:
+                self._library.nvshmem_free(old)
             address = self._library.nvshmem_malloc(size)
-        if not all(self._group.share(bool(address))):
-            self._lost(size)
-        self._largest = max(self._largest, size)
-        return address
+        if all(self._group.share(bool(address))):
+            self._largest = max(self._largest, size)
+            return address
+        if not self._fixed:
+            problem = f"{_too_large(size)}. Its heap is lost, so the job cannot go on"
+            self._group.links.fail(RankFailure(f"{problem}; noticed in {self._group.op}"))
+        return 0
+
+    def refuse(self, size: int) -> NoReturn:
+        """Not collective. There is no room for `size` bytes, and the job can go on."""
+        raise Unavailable(f'{_too_large(size)}. Or use backend="torch".')
 
     def barrier(self) -> None:
         """On the current stream. It completes this PE's puts."""
@@ -153,11 +166,7 @@ class World:
             torch.cuda.empty_cache()
         self._group.share(None)  # ranks on one card free memory for each other
         if not all(self._group.share(torch.cuda.mem_get_info(device)[0] >= needed)):
-            raise Unavailable(f'{_too_large(size)}. Or use backend="torch".')
-
-    def _lost(self, size: int) -> NoReturn:
-        problem = f"{_too_large(size)}. Its heap is lost, so the job cannot go on"
-        self._group.links.fail(RankFailure(f"{problem}; noticed in {self._group.op}"))
+            self.refuse(size)
 
 
 def _too_large(size: int) -> str:

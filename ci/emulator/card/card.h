@@ -20,7 +20,8 @@ constexpr int MAX_CARDS = 16;
 struct Stream;
 using Task = std::function<void()>;
 
-// A place in a stream: all that had been queued there when the mark was taken.
+// A place in a stream: all that had been queued there when the mark was taken. With no stream,
+// a position is a node of the graph that is being captured.
 struct Mark {
   Stream* stream = nullptr;
   uint64_t position = 0;
@@ -48,6 +49,13 @@ void raise_fault();
 extern thread_local bool uncounted;
 void count_sync(const char* operation);
 void count_operation(const char* operation, Stream* stream);
+
+// graphs.cpp
+
+// For no stream, whether any is.
+bool is_capturing(Stream* stream);
+Mark captured_mark(Stream* stream);
+Mark capture_task(Stream* stream, std::string name, Task task, size_t awaited = 0);
 
 // memory.cpp
 

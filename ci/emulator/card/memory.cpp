@@ -30,6 +30,7 @@ struct Block : Range {
   Stream* stream;  // none if it is pinned
   std::vector<Stream*> users;
   std::vector<Mark> last_uses;
+  bool in_graph = false;  // then it is the graph's for good
 };
 
 struct Arena : Range {
@@ -90,6 +91,7 @@ void release(void* context) {
   auto* block = static_cast<Block*>(context);
   std::lock_guard lock(memory.mutex);
   if (block->stream) memory.allocated -= block->size;
+  if (block->in_graph) return;
   if (block->users.empty()) return cache(block);
   for (Stream* user : block->users) block->last_uses.push_back(mark(user));
   block->users.clear();
@@ -119,6 +121,7 @@ struct Allocator final : c10::Allocator {
       poison(*block);
       if (stream) memory.reserved += bytes;
     }
+    block->in_graph = stream && is_capturing(stream);
     if (stream) memory.peak = std::max<int64_t>(memory.peak, memory.allocated += block->size);
     return {block->begin, block, release, device};
   }

@@ -104,11 +104,13 @@ c10::Stream torch_stream(Stream* stream) {
 }
 
 Mark mark(Stream* stream) {
+  if (is_capturing(stream)) return captured_mark(stream);
   std::lock_guard lock(mutex);
   return {stream, stream->issued};
 }
 
 Mark enqueue(Stream* stream, std::string name, Task task) {
+  if (is_capturing(stream)) return capture_task(stream, std::move(name), std::move(task));
   std::lock_guard lock(mutex);
   stream->queue.emplace_back(std::move(name), std::move(task));
   stream->last_used = ++clock;
@@ -116,6 +118,10 @@ Mark enqueue(Stream* stream, std::string name, Task task) {
 }
 
 void enqueue_wait(Stream* stream, Mark other) {
+  if (!other.stream && other.position && is_capturing(nullptr))
+    return void(capture_task(stream, "", nullptr, other.position));
+  TORCH_CHECK(!other.stream || !is_capturing(stream),
+              "CUDA error: dependency created on uncaptured work in another stream");
   if (other.stream != stream && !reached(other)) enqueue(stream, "wait", [other] { reach(other); });
 }
 
@@ -192,6 +198,7 @@ void raise_fault() {
 thread_local bool uncounted;
 
 void count_sync(const char* operation) {
+  TORCH_CHECK(!is_capturing(nullptr), "CUDA error: ", operation, " is not permitted when capturing");
   if (auto listener = on_sync.load(); listener && !uncounted) listener(operation);
 }
 

@@ -41,7 +41,6 @@ struct Transfer {
 
 std::vector<Transfer> pending;
 std::vector<char*> heaps;
-std::vector<bool> mapped;
 size_t heap_bytes;
 int my_pe;
 
@@ -141,10 +140,9 @@ void __nanosleep(unsigned) {
   nanosleep(&nap, nullptr);
 }
 
-void shim_join(int pe, int count, char* const* bases, const bool* reachable, size_t bytes) {
+void shim_join(int pe, int count, char* const* bases, size_t bytes) {
   my_pe = pe, heap_bytes = bytes;
   heaps.assign(bases, bases + count);
-  mapped.assign(reachable, reachable + count);
   pending.clear();
   static long counter;
   nvshmemi_device_state_d.sync_counter = &counter;
@@ -166,9 +164,9 @@ void nvshmemx_putmem_nbi_block(void* remote, const void* local, size_t bytes, in
   if (threadIdx.x == 0) pending.push_back({on_pe(remote, bytes, pe), (const char*)local, bytes});
 }
 
-// A signal overtakes the transfers that are pending.
 void nvshmemx_signal_op(uint64_t* cell, uint64_t value, int operation, int pe) {
   if (operation != NVSHMEM_SIGNAL_SET) shim_fault("a signal operation that is not emulated");
+  if (!pending.empty()) shim_fault("a signal overtakes a put");
   __atomic_store_n((uint64_t*)on_pe(cell, 8, pe), value, __ATOMIC_RELEASE);
 }
 }

@@ -3,6 +3,7 @@
 import math
 import struct
 
+import torch
 from torch import Tensor
 
 from .._masks import PER_SEED, PER_STEP, KeyOrigin, threshold_and_scale
@@ -17,6 +18,11 @@ def dropout(out: Tensor, x: Tensor, p: float, keys: Tensor, origin: KeyOrigin | 
     if not x.numel():
         return
     ids, offset, seed, step = origin or (None, 0, None, None)
+    if origin and (step is None or step.is_cpu) and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "in a CUDA graph, dropout must count its steps on the GPU, but this one counts on the "
+            "host and would repeat its mask; use a gs.nn.Dropout, moved with .to(mesh.device)"
+        )
     if seed is not None and seed.is_cpu:  # the layer was not moved, since it has no parameters
         offset, seed = offset + int(seed) * PER_SEED, None
     if step is not None and step.is_cpu:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._interface import Csr, Term, Ties
+from .._interface import Csr, Term, Ties, refuse_capture
 from ._compile import EDGES
 from ._launch import BATCH, loaded, team_log
 from ._segments import BLOCK, heads_of, memo_of, packing, patterns, width_of
@@ -17,6 +17,7 @@ def edge_dot(
         return
     memo = memo_of(csr)
     if memo.row_of_entries is None:
+        refuse_capture(out.device)
         memo.row_of_entries = csr.row_of_entries()
     row_of, width, heads = memo.row_of_entries, width_of(at_rows), heads_of(out)
     x, scale, y = ties or (None, None, None)

@@ -18,7 +18,8 @@ def gather(
     operands: Arguments
     if isinstance(out, Runs):
         assert isinstance(rows, Tensor)
-        kernel, like, operands = "send", rows, (out.table, out.table.shape[0], out.shift, rows)
+        kernel, like = "send", rows
+        operands = (out.table, out.table.shape[0], out.shift, out.halted, rows)
     elif isinstance(rows, Runs):
         kernel, like, operands = "fetch", out, (out, rows.table, rows.table.shape[0])
     else:

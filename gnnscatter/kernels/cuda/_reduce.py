@@ -38,10 +38,10 @@ def reduce(
     threads = (pieces + count) * (width // columns)
     target: Arguments
     if isinstance(out, Runs):
-        target = (0, 0, out.table, out.table.shape[0], out.shift)
+        target = (0, 0, out.table, out.table.shape[0], out.shift, out.halted)
         threads = min(threads, sending_threads(rows.device))
     else:
-        target = (out, ROUNDING.get(out.dtype, 0), 0, 0, 0)
+        target = (out, ROUNDING.get(out.dtype, 0), 0, 0, 0, 0)
     loaded(REDUCE[rows.dtype], rows.device).launch(
         f"{combine}_{suffix}", threads, BLOCK,
         *target, first, count, width, start, divisor, bias, *a, *b,

@@ -10,13 +10,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._interface import ACCUMULATOR, Csr
+from .._interface import ACCUMULATOR, Csr, refuse_capture
 from ._launch import Arguments, alignment, current_stream
 from ._runs import Runs
 
 BLOCK = 64  # small, since a block holds its place until its longest row is done
 _LONG = 128
 _MOST_WIDTH = 2**29 - 1  # kernels count a row's bytes in 32 bits
+_FEW_COUNTERS = 1 << 20
 _counters: dict[torch.cuda.Stream, Tensor] = {}
 
 
@@ -30,6 +31,7 @@ class Memo:
         self._bound = 2 * csr.entries // _LONG if csr.entries > _LONG else 0
         if not self._bound:
             return
+        refuse_capture(csr.ptr.device)
         lengths = csr.ptr.diff()
         # The square root keeps both a piece and a hub's list of pieces short.
         step = lengths.double().sqrt_().long().clamp_(min=_LONG)
@@ -37,13 +39,14 @@ class Memo:
         self.pieces = torch.nn.functional.pad(counts.cumsum_(0), (1, 0))
         every = torch.arange(self._bound, device=counts.device)
         self.row_of = torch.searchsorted(counts, every, right=True)
-        arriving = torch.full((1,), self._bound, device="cpu").pin_memory()
+        arriving = torch.full((1,), -1, device="cpu").pin_memory()
         self._count = arriving.numpy()
         arriving.copy_(counts[-1:], non_blocking=True)
 
-    def piece_count(self) -> int:
-        """An upper bound, until the device has got as far as counting."""
-        return self._bound and int(self._count[0])
+    def piece_count(self) -> tuple[int, bool]:
+        """The count and True; or an upper bound and False, until the device has counted."""
+        count = self._bound and int(self._count[0])
+        return (self._bound, False) if count < 0 else (count, True)
 
 
 def memo_of(csr: Csr) -> Memo:
@@ -55,10 +58,10 @@ def memo_of(csr: Csr) -> Memo:
 def patterns(csrs: Sequence[Csr], rows: Tensor, per_row: int) -> tuple[int, list[Arguments]]:
     """The number of pieces, and each pattern's PATTERN_PARAMETERS, for `per_row` threads a row."""
     memos = [memo_of(csr) for csr in csrs]
-    counts = [memo.piece_count() for memo in memos]
+    counts, exact = zip(*[memo.piece_count() for memo in memos], strict=True)
     if not (total := sum(counts)):
         return 0, [(*memo.entries, 0, 0, 0, 0, 0) for memo in memos]
-    counters = _zeroed_counters(total * per_row, rows.device)
+    counters = _zeroed_counters(total * per_row, rows.device, all(exact))
     walks: list[Arguments] = []
     for memo, count in zip(memos, counts, strict=True):
         if not count:
@@ -71,9 +74,10 @@ def patterns(csrs: Sequence[Csr], rows: Tensor, per_row: int) -> tuple[int, list
     return total, walks
 
 
-def _zeroed_counters(count: int, device: torch.device) -> Tensor:
+def _zeroed_counters(count: int, device: torch.device, exact: bool) -> Tensor:
     """A launch leaves them at zero, so the next one on its stream takes the same."""
-    if torch.cuda.is_current_stream_capturing():  # a graph must own what it refers to
+    # A large upper bound is not worth keeping, and a CUDA graph must own what it refers to.
+    if (count > _FEW_COUNTERS and not exact) or torch.cuda.is_current_stream_capturing():
         return torch.zeros(count, dtype=torch.int32, device=device)
     stream = current_stream(device)
     if stream not in _counters or _counters[stream].shape[0] < count:
