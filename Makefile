@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 READY_CUDA := .venv/ready-cuda
+ON_THE_CARD := $(patsubst %,tests/test_%.py,bad_input cases checkpoint comm gcn graph layers \
+	layers_batch_norm layers_dropout moe odd_tensors ops pyg_layers pyg_models pyg_reuse pyg_torch \
+	sharded softmax torch_features traffic)
 
 .PHONY: setup bench test test-all lint
 
@@ -30,3 +33,4 @@ test: lint $(READY_CUDA)
 
 test-all: lint $(READY_CUDA)
 	$(BIN)/pytest
+	GNNSCATTER_TEST_DEVICE=emulated GNNSCATTER_TEST_BACKENDS=nvshmem $(BIN)/pytest $(ON_THE_CARD)

@@ -61,13 +61,13 @@ stage() {
 
 pytest=("$python" -m pytest -q --tb=short -p no:cacheprovider)
 stage compile 45 "$python" -m gnnscatter_apps doctor --compile "$arch"
-stage kernels 35 "${pytest[@]}" tests/test_cuda_kernels.py tests/test_cuda_more_kernels.py -k hardware
+stage kernels 35 "${pytest[@]}" tests/test_cuda_{,exchange_}kernels.py -k hardware
 stage one-pe 30 "${pytest[@]}" tests/test_cuda_transport.py -k "hardware and one_pe"
 stage two-pes 40 "${pytest[@]}" tests/test_cuda_transport.py -k "hardware and two_pes"
 stage signals 60 "${pytest[@]}" tests/test_cuda_{hardware,graphs}.py -k hardware
 stage commands 110 "$python" ci/gpu_commands.py
-stage layers 90 env GNNSCATTER_TEST_DEVICE=cuda GNNSCATTER_TEST_BACKENDS=nvshmem \
-  "${pytest[@]}" tests/test_conformance.py tests/test_{softmax,layers_dropout,gcn}.py
+stage layers 120 env GNNSCATTER_TEST_DEVICE=cuda GNNSCATTER_TEST_BACKENDS=nvshmem,torch \
+  "${pytest[@]}" tests/test_conformance.py tests/test_{softmax,layers_dropout}.py
 # torch's allocator would hide an access past the end of a tensor.
 stage sanitizer 50 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
   compute-sanitizer --tool memcheck --error-exitcode 1 "$python" tests/test_cuda_kernels.py
