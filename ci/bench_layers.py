@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="fail if a target is missed")
     args = parser.parse_args()
     fresh = multiprocessing.get_context("forkserver")
-    fresh.set_forkserver_preload(["gnnscatter.kernels.cpu", "torch_geometric"])
+    fresh.set_forkserver_preload(["gnnscatter._kernels.cpu", "torch_geometric"])
     gs.init(device="cpu")
     torch.manual_seed(0)
     edge_index, nodes = load_graph(args)

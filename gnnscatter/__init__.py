@@ -4,19 +4,17 @@ The public API is what this module and the subpackages that it names list in `__
 """
 
 from . import comm, io, nn, testing, transport
+from ._checkpoint import load, save
+from ._engine import Plan
+from ._parallel import DataParallel, mean_loss
+from ._pyg import parallelize
 from .errors import CollectiveMismatch, RankFailure
 from .graph import DistGraph
-from .io._checkpoint import load, save
-from .io._read import read_graph
+from .io import read_graph
 from .launch import spawn
 from .mesh import Mesh, init, profile, shutdown
-from .nn._data_parallel import DataParallel
-from .nn._loss import mean_loss
-from .nn._pyg import parallelize
-from .ops import dist_aggregate, dist_gather, dist_scatter
-from .ops._softmax import dist_softmax
+from .ops import dist_aggregate, dist_gather, dist_scatter, dist_softmax
 from .partition import Partition
-from .plan import Plan
 from .tensor import DistTensor
 
 __all__ = [

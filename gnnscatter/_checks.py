@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .control import Group
+from ._control import Group
 from .partition import Partition
 
 

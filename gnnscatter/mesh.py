@@ -16,18 +16,26 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ._checks import check_choice
-from .control import Group, Links, Profile, World, header
-from .control._connect import connect, gather_objects, joining, network, unused_store
+from ._control import (
+    Group,
+    PeerConnections,
+    Profile,
+    World,
+    connect,
+    gather_objects,
+    header,
+    joining,
+    network,
+    unused_store,
+)
+from ._job import Job, current_job, has_job, replace_job
 from .errors import CollectiveMismatch
-from .transport._courier import Courier
-from .transport._interface import Unavailable
-from .transport._registry import BUILT_IN, REGISTERED
+from .transport import BUILT_IN, REGISTERED, TransportSelector, Unavailable
 
 __all__ = ["Mesh", "init", "profile", "shutdown"]
 
 _START_SECONDS = 60.0  # a short timeout must still leave the slowest rank time to import torch
 _WITH_NCCL = "cpu:gloo,cuda:nccl"
-_current: Mesh | None = None
 
 
 class Mesh:
@@ -40,9 +48,8 @@ class Mesh:
         device: where this rank's rows live.
     """
 
-    def __init__(self, world: World, graph: Group, data: Group, courier: Courier) -> None:
-        self._world, self._graph, self._data, self._courier = world, graph, data, courier
-        self._cleanup = contextlib.ExitStack()
+    def __init__(self, job: Job) -> None:
+        self._job, world, graph, data = job, job.world, job.graph, job.data
         self.rank, self.size, self.device = world.rank, world.size, world.device
         self.graph_rank, self.graph_size = graph.rank, graph.size
         self.data_rank, self.data_size = data.rank, data.size
@@ -51,17 +58,12 @@ class Mesh:
     @property
     def backend(self) -> str:
         """The transport that this rank's graph group uses."""
-        return self._courier.backend
+        return self._job.transports.backend
 
-    @functools.cached_property
+    @property
     def device_mesh(self) -> DeviceMesh:
         """The same grid as torch's DeviceMesh, with the dimensions "data" and "graph"."""
-        return DeviceMesh.from_group(
-            [self.data_group, self.graph_group],
-            self.device.type,
-            torch.arange(self.size).view(self.data_size, self.graph_size),
-            mesh_dim_names=("data", "graph"),
-        )
+        return self._job.device_mesh
 
     def __repr__(self) -> str:
         return (
@@ -88,8 +90,7 @@ def init(
         device: "cpu", "cuda" (this rank's card), a numbered card, or "auto" for CUDA if present.
         timeout: how many seconds a rank waits for another before all raise `RankFailure`.
     """
-    global _current
-    if _current is not None:
+    if has_job():
         raise RuntimeError("gs.init() was called twice; call gs.shutdown() before starting anew")
     where, problem = torch.device("cpu"), None
     try:
@@ -122,34 +123,35 @@ def init(
         mine = (problem, options, network(), _cores(), _card(where))
         problems, asked, networks, cores, cards = zip(*gather_objects(mine, everyone), strict=True)
         columns = _agreed_graph_size(problems, asked)
-        links = Links(rank, connect(everyone, networks, seconds), seconds)
-        cleanup.callback(links.close)
+        connections = PeerConnections(rank, connect(everyone, networks, seconds), seconds)
+        cleanup.callback(connections.close)
 
         library = _WITH_NCCL if len(set(cards) - {None}) == size else "gloo"
         grid = torch.arange(size, device="cpu").view(-1, columns)
-        graph = Group("graph", new_group(grid.tolist(), library), links, where)
-        data = Group("data", new_group(grid.T.tolist(), library), links, where)
+        graph = Group("graph", new_group(grid.tolist(), library), connections, where)
+        data = Group("data", new_group(grid.T.tolist(), library), connections, where)
         whole = everyone if library == "gloo" else new_group([list(range(size))], library)
         world = World(whole, graph, data)
-        cleanup.callback(_abort_after_failure, made, links)
+        cleanup.callback(_abort_after_failure, made, connections)
         neighbours = [cpus for host, cpus in cores if host == cores[rank][0]]
         spin = len(neighbours) <= len(set().union(*neighbours))
         one_host = len({networks[peer] for peer in graph.ranks}) == 1
         refusal = None
         try:
-            courier = Courier(graph, backend, one_host, spin)
-            cleanup.callback(courier.close)
+            transports = TransportSelector(graph, backend, one_host, spin)
+            cleanup.callback(transports.close)
         except Unavailable as error:
             refusal = str(error)
         # A rank that is through this round may fail while others are still in it. They get their
         # mesh all the same, so that the error comes from a call that it has to do with.
-        if refusal := next(filter(None, world.swap([refusal] * size, patient=True)), None):
-            links.leave(linger=True)
+        if refusal := next(
+            filter(None, world.all_to_all_json([refusal] * size, patient=True)), None
+        ):
+            connections.leave(linger=True)
             raise RuntimeError(refusal)
-        links.timeout = timeout  # only now: a transport may have had to compile
-        _current = Mesh(world, graph, data, courier)
-        _current._cleanup = cleanup.pop_all()
-    return _current
+        connections.timeout = timeout  # only now: a transport may have had to compile
+        replace_job(Job(world, graph, data, transports, cleanup.pop_all()))
+    return Mesh(current_job())
 
 
 def shutdown() -> None:
@@ -172,33 +174,25 @@ def profile() -> Profile:
     """
 
     def gather(records: list[tuple]) -> list[list[tuple]]:
-        world = _mesh()._world
-        world.agree(header("profile.summary"))
-        return world.share(records)
+        world = current_job().world
+        world.check_collective(header("profile.summary"))
+        return world.all_gather_json(records)
 
     return Profile(gather)
 
 
-def _mesh() -> Mesh:
-    if _current is None:
-        raise RuntimeError("there is no job: call gs.init() first, also for a single process")
-    return _current
-
-
 @atexit.register
 def _leave(linger: bool = False) -> None:
-    global _current
-    mesh, _current = _current, None
-    if mesh is not None:
-        with mesh._cleanup:
-            mesh._graph.links.leave(linger or mesh._courier.transport._lingers)
-            for group in mesh._graph, mesh._data, mesh._world:
+    if (job := replace_job(None)) is not None:
+        with job.cleanup:
+            job.graph.connections.leave(linger or job.transports.transport._lingers)
+            for group in job.graph, job.data, job.world:
                 group.close()
 
 
-def _abort_after_failure(groups: list[Any], links: Links) -> None:
+def _abort_after_failure(groups: list[Any], connections: PeerConnections) -> None:
     """End NCCL's collectives on the device. Destroying a group would wait for them."""
-    if not links.broken() or not dist.is_initialized():
+    if not connections.broken() or not dist.is_initialized():
         return
     cuda = torch.device("cuda")
     if backends := [g._get_backend(cuda) for g in groups if "nccl" in dist.get_backend(g)]:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ._checks import check_dim, check_partition, check_rows, check_tensor
-from .control import header, operation
-from .mesh import _mesh
+from ._control import header, operation
+from ._engine import Plan
+from ._job import current_job
 from .partition import Partition
-from .plan import Plan
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -32,7 +32,7 @@ class DistTensor:
     """
 
     def __init__(self, local: Tensor, partition: Partition | None = None, dim: int = 0) -> None:
-        group = _mesh()._graph
+        group = current_job().graph
         with group.checking():
             dim = check_dim("local", check_tensor("local", local), dim)
             if partition is not None:
@@ -40,8 +40,8 @@ class DistTensor:
                 check_rows("local", local, dim, rows, "as the partition says")
         if partition is None:
             rest = (*local.shape[:dim], *local.shape[dim + 1 :])
-            group.agree(header("DistTensor", dim=dim, dtype=local.dtype, row_shape=rest))
-            partition = Partition(group.share(local.shape[dim]))
+            group.check_collective(header("DistTensor", dim=dim, dtype=local.dtype, row_shape=rest))
+            partition = Partition(group.all_gather_json(local.shape[dim]))
         self.local, self.partition, self.dim = local, partition, dim
 
     @property
@@ -62,7 +62,7 @@ class DistTensor:
 
         The default partition is even.
         """
-        group = _mesh()._graph
+        group = current_job().graph
         with group.checking():
             total = tensor.shape[check_dim("tensor", check_tensor("tensor", tensor), dim)]
             if partition is None:
@@ -84,10 +84,10 @@ class DistTensor:
     @operation("DistTensor.repartition")
     def repartition(self, partition: Partition) -> DistTensor:
         """The same rows, split anew. Collective over the graph group; differentiable."""
-        group, op = _mesh()._graph, "DistTensor.repartition"
+        group, op = current_job().graph, "DistTensor.repartition"
         with group.checking():
             _check_total(check_partition(partition, group), self.partition.total)
-        group.agree(header(op, to=partition.sizes))
+        group.check_collective(header(op, to=partition.sizes))
         index = torch.arange(*partition.offsets[group.rank : group.rank + 2])
         return DistTensor(self._take(op, index), partition, self.dim)
 
@@ -98,13 +98,13 @@ class DistTensor:
         """
         from torch.distributed.tensor import DTensor, Shard
 
-        mesh, total = _mesh(), self.partition.total
-        chunk = -(-total // mesh.graph_size)
-        sizes = (min(max(total - rank * chunk, 0), chunk) for rank in range(mesh.graph_size))
+        job, total = current_job(), self.partition.total
+        chunk = -(-total // job.graph.size)
+        sizes = (min(max(total - rank * chunk, 0), chunk) for rank in range(job.graph.size))
         local = self.repartition(Partition(sizes)).local
         stride = torch.empty(self.shape, device="meta").stride()
         return DTensor.from_local(
-            local, mesh.device_mesh["graph"], [Shard(self.dim)], shape=self.shape, stride=stride
+            local, job.device_mesh["graph"], [Shard(self.dim)], shape=self.shape, stride=stride
         )
 
     @classmethod
@@ -115,7 +115,7 @@ class DistTensor:
         """
         from torch.distributed.tensor import DTensor, Shard
 
-        group = _mesh()._graph
+        group = current_job().graph
         with group.checking():
             if not isinstance(dtensor, DTensor):
                 raise TypeError(f"dtensor must be a DTensor, but is a {type(dtensor).__name__}")
@@ -125,12 +125,14 @@ class DistTensor:
                     f'{ranks}; make it on mesh.device_mesh["graph"]'
                 )
         (placement,) = dtensor.placements
-        group.agree(header("DistTensor.from_dtensor", placement=placement, shape=dtensor.shape))
+        group.check_collective(
+            header("DistTensor.from_dtensor", placement=placement, shape=dtensor.shape)
+        )
         dim = placement.dim if isinstance(placement, Shard) else 0
         return cls(dtensor.redistribute(placements=[Shard(dim)]).to_local(), dim=dim)
 
     def _take(self, op: str, index: Tensor) -> Tensor:
-        group = _mesh()._graph
+        group = current_job().graph
         with group.checking():
             check_tensor("local", self.local, group.device)
             rows = self.partition.sizes[group.rank]

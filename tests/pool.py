@@ -21,7 +21,7 @@ import gnnscatter as gs
 CONTEXT = multiprocessing.get_context("forkserver")
 # Importing PyG starts the CUDA driver, if torch has one, and a forked process cannot use that.
 _PYG = [] if torch.version.cuda else ["torch_geometric"]
-CONTEXT.set_forkserver_preload(["gnnscatter", "gnnscatter.kernels.cpu", *_PYG, "pytest"])
+CONTEXT.set_forkserver_preload(["gnnscatter", "gnnscatter._kernels.cpu", *_PYG, "pytest"])
 DEVICE = os.environ.get("GNNSCATTER_TEST_DEVICE", "cpu")
 EMULATED = DEVICE == "emulated"
 DEVICE = "cuda" if EMULATED else DEVICE
@@ -41,7 +41,7 @@ def emulate(machine, folder):
     """In a rank. Jobs with different folders are on different hosts, as far as cards go."""
     import emulator
 
-    from gnnscatter.transport import _nvshmem_world
+    from gnnscatter.transport.nvshmem import _world as _nvshmem_world
 
     emulator.install(machine)
     _nvshmem_world._BARRIER_FOLDER = folder
@@ -73,7 +73,9 @@ def _serve(rank, pipe, emulated):
                 mesh = gs.init(**options)
             torch.manual_seed(0)
             result = mesh and fn(mesh, *args)
-            reply = pickle.dumps((True, result, mesh and mesh._graph.links.failure is not None))
+            reply = pickle.dumps(
+                (True, result, mesh and mesh._job.graph.connections.failure is not None)
+            )
         except BaseException:
             reply = pickle.dumps((False, traceback.format_exc(), True))
         pipe.send_bytes(reply)

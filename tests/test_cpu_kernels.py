@@ -4,8 +4,8 @@ import pytest
 import torch
 from reference import close, exact
 
-from gnnscatter.kernels import ACCUMULATOR, Csr, Term, cpu
-from gnnscatter.kernels.cpu._dense import dense
+from gnnscatter._kernels import ACCUMULATOR, Csr, Term, cpu
+from gnnscatter._kernels.cpu._dense import dense
 from gnnscatter.nn._linear import linear
 
 CPU = torch.device("cpu")

@@ -12,7 +12,7 @@ import torch
 from gnnscatter_apps.cli import main
 
 import gnnscatter as gs
-from gnnscatter.kernels.cuda import _compile
+from gnnscatter._kernels.cuda import _compile
 from gnnscatter.transport._requirements import lacks_nvshmem
 
 WORDS, SHAPES = (1, 2, 4, 8, 16), ("packed", "single")

@@ -10,7 +10,7 @@ from emulator import Machine, counting
 from reference import exact
 
 import gnnscatter as gs
-from gnnscatter.kernels.cuda._launch import Module
+from gnnscatter._kernels.cuda._launch import Module
 
 NODES = 64
 

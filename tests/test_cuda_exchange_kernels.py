@@ -9,10 +9,10 @@ from reference import exact
 from test_cuda_kernels import SOURCES, pattern, reduced, shifted, small
 
 import gnnscatter as gs
-from gnnscatter.kernels import ACCUMULATOR, Term, cpu
-from gnnscatter.kernels import cuda as kernels
-from gnnscatter.kernels._masks import KeyOrigin
-from gnnscatter.kernels.cuda._runs import ROUNDING, Runs
+from gnnscatter._kernels import ACCUMULATOR, Term, cpu
+from gnnscatter._kernels import cuda as kernels
+from gnnscatter._kernels._masks import KeyOrigin
+from gnnscatter._kernels.cuda._runs import ROUNDING, Runs
 
 
 def runs_of(parts, shift=0):

@@ -11,7 +11,8 @@ from fresh import Job, all_are_here
 from test_cuda_transport import job, refusals, ring
 
 import gnnscatter as gs
-from gnnscatter.transport import _nvshmem_world, _watchdog
+from gnnscatter.transport.nvshmem import _watchdog
+from gnnscatter.transport.nvshmem import _world as _nvshmem_world
 
 MIB = 1 << 20
 
@@ -99,7 +100,7 @@ def get_stuck(mesh, where, log):
     if where == "network":
         gs.dist_gather(x[:, :1], plan).cpu()
     all_are_here()
-    _watchdog._GRACE_SECONDS, mesh._graph.links.timeout = 0, 3
+    _watchdog._GRACE_SECONDS, mesh._job.graph.connections.timeout = 0, 3
     if where != "network":
         nvshmem.machine.use(Machine(shared_card=True, hangs_in=where, hangs_on=(1,)))
     gs.dist_gather(x, plan).cpu()

@@ -9,7 +9,7 @@ from cuda_pools import no_gpu
 from fresh import Job
 
 import gnnscatter as gs
-from gnnscatter.transport import _nvshmem_world
+from gnnscatter.transport.nvshmem import _world as _nvshmem_world
 
 pytestmark = no_gpu
 
@@ -32,7 +32,7 @@ def on_gpus(fn, size, prepare=with_signals):
 
 def conform(mesh):
     gs.testing.check_transport(mesh, 12)
-    transport = mesh._courier.transport
+    transport = mesh._job.transports.transport
     return transport.overlaps, transport._all_mapped
 
 

@@ -7,8 +7,8 @@ from cuda_pools import gpu  # noqa: F401
 from reference import close, exact
 
 import gnnscatter as gs
-from gnnscatter.kernels import ACCUMULATOR, Csr, Term, Ties
-from gnnscatter.kernels import cuda as kernels
+from gnnscatter._kernels import ACCUMULATOR, Csr, Term, Ties
+from gnnscatter._kernels import cuda as kernels
 
 # Around the batch of loads, and around one piece and two; 17,000 makes the pieces longer.
 LENGTHS = [0, 1, 3, 4, 5, 0, 127, 128, 129, 2, 256, 257, 700, 0]

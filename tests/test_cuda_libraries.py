@@ -15,9 +15,11 @@ from emulator import Machine, counting
 from pool import Pool
 
 import gnnscatter as gs
-from gnnscatter.transport import _courier, _nvshmem_start, _nvshmem_world
+from gnnscatter.transport import _selector
 from gnnscatter.transport._interface import Unavailable
 from gnnscatter.transport._requirements import lacks_nvshmem
+from gnnscatter.transport.nvshmem import _start as _nvshmem_start
+from gnnscatter.transport.nvshmem import _world as _nvshmem_world
 
 ON_CPU = {"backend": "torch", "device": "cpu"}
 
@@ -46,7 +48,7 @@ def bootstrap(mesh):
     with mock.patch.dict("os.environ", NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME="lo"):
         for _ in range(2):
             with pytest.raises(Unavailable) as caught:
-                _nvshmem_start.bootstrap(mesh._graph, lambda: None, lambda: None)
+                _nvshmem_start.bootstrap(mesh._job.graph, lambda: None, lambda: None)
             messages.append(str(caught.value))
             for thread in _nvshmem_start.abandoned:
                 thread.join()
@@ -62,16 +64,16 @@ def test_the_real_bootstrap_runs_and_a_failed_gpu_set_up_is_an_exception(librari
 
 
 def choose_for_a_gpu(mesh, absent):
-    group, missing = mesh._graph, {absent: None} if mesh.rank == 1 else {}
+    group, missing = mesh._job.graph, {absent: None} if mesh.rank == 1 else {}
     with (
         mock.patch.object(group, "device", torch.device("cuda")),
-        mock.patch.object(_courier, "StreamOrder"),
+        mock.patch.object(_selector, "StreamOrder"),
         mock.patch.dict("sys.modules", missing),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")
         try:
-            backend = _courier.Courier(group, "auto", True, False).backend
+            backend = _selector.TransportSelector(group, "auto", True, False).backend
         except Unavailable as error:
             return str(error)
     return backend, [str(each.message) for each in caught if "gnnscatter" in str(each.message)]

@@ -17,10 +17,11 @@ from fresh import all_are_here
 from reference import close, exact, part, uneven
 
 import gnnscatter as gs
-from gnnscatter import _operator
-from gnnscatter.kernels import cuda as kernels
-from gnnscatter.kernels.cuda import _launch
-from gnnscatter.transport import Outgoing, _courier, _nvshmem
+from gnnscatter._engine import _operator
+from gnnscatter._kernels import cuda as kernels
+from gnnscatter._kernels.cuda import _launch
+from gnnscatter.transport import Outgoing, _selector
+from gnnscatter.transport.nvshmem import _transport as _nvshmem
 
 check_transport = gs.testing.check_transport
 ARRANGEMENTS = [(1, "all"), (2, "all"), (2, "none"), (3, "all"), (3, "none"), (3, "neighbours")]
@@ -97,7 +98,7 @@ def test_results_and_gradients(gpu, size, backend):
 def choose(mesh):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        backend = _courier.Courier(mesh._graph, "auto", True, False).backend
+        backend = _selector.TransportSelector(mesh._job.graph, "auto", True, False).backend
     return backend, ["self-check" in str(each.message) for each in caught]
 
 
@@ -212,7 +213,7 @@ def test_a_thread_gets_a_context_before_it_looks_up_a_kernel(emulated):
 
 def outrun(mesh):
     """Hosts run ahead of their streams, so rank 0 starts anew while rank 1 reads its inbox."""
-    transport, route = mesh._courier.transport, ring(mesh)[1]._gather.routes[0]
+    transport, route = mesh._job.transports.transport, ring(mesh)[1]._gather.routes[0]
     copies, zeros = {}, torch.zeros(4, dtype=torch.int64, device=mesh.device)
     for value in (1, 2, 3):
         row = torch.full((1, 8), float(value), device=mesh.device)
@@ -236,7 +237,7 @@ def replicas(mesh):
         x, plan = ring(mesh, rows, 1024)
         assert (gs.dist_gather(x, plan) == 1 - mesh.graph_rank).all()
     check_transport(mesh, 3, seed=mesh.data_rank)
-    return mesh._courier.transport.capacity
+    return mesh._job.transports.transport.capacity
 
 
 def test_graph_groups_in_a_larger_job_are_independent(emulated):
@@ -329,7 +330,7 @@ def too_small(mesh):
         gs.dist_gather(x, plan)
     # All of x doesn't fit, but these rows do, and the job goes on.
     assert gs.dist_gather(x, torch.tensor([0, 7999]))[:, 0].tolist() == [0, 1]
-    mesh._courier._auto = True
+    mesh._job.transports._auto = True
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
@@ -385,7 +386,9 @@ def test_nobody_finalises_alone(disposable):
 
 
 def exit_on_two_hosts(mesh):
-    with mock.patch.object(gs.mesh, "Courier", lambda *a: _courier.Courier(*a[:2], False, a[3])):
+    with mock.patch.object(
+        gs.mesh, "TransportSelector", lambda *a: _selector.TransportSelector(*a[:2], False, a[3])
+    ):
         gs.shutdown()
         return exit_early(gs.init(backend="nvshmem"))
 
@@ -398,12 +401,14 @@ def stall(mesh, how, timeout):
     """Rank 1 agrees to an exchange, and its device never gets there."""
     x, plan = ring(mesh)
     all_are_here()
-    mesh._graph.links.timeout = timeout
+    mesh._job.graph.connections.timeout = timeout
     if mesh.rank == 1:
         if how == "dies":
-            mesh._courier.transport.start = lambda *_: mesh._graph.links.close() or time.sleep(1)
+            mesh._job.transports.transport.start = lambda *_: (
+                mesh._job.graph.connections.close() or time.sleep(1)
+            )
         else:
-            mesh._courier.transport.start = lambda *_: time.sleep(2)
+            mesh._job.transports.transport.start = lambda *_: time.sleep(2)
         gs.dist_gather(x, plan, async_op=True)
         return None
     assert gs.dist_gather(x, plan).isnan().all()
@@ -415,7 +420,12 @@ def stall(mesh, how, timeout):
     return str(caught.value)
 
 
-ALONE = {"device": torch.device("cuda", 0), "rank": 0, "ranks": [0], "share": lambda value: [value]}
+ALONE = {
+    "device": torch.device("cuda", 0),
+    "rank": 0,
+    "ranks": [0],
+    "all_gather_json": lambda value: [value],
+}
 
 
 def test_a_late_device_is_a_rank_failure_at_the_next_call(disposable):

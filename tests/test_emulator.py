@@ -16,7 +16,7 @@ from pool import build_emulator
 from reference import close, exact
 
 import gnnscatter as gs
-from gnnscatter.kernels import cuda as kernels
+from gnnscatter._kernels import cuda as kernels
 
 EMULATE = Path(emulator.__file__).parents[1] / "emulate.py"
 

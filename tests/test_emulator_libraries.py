@@ -11,7 +11,7 @@ import torch.distributed as dist
 from emulator import Machine
 from fresh import PATIENCE, Job, all_are_here, wait_for
 
-from gnnscatter.kernels.cuda._launch import bytes_at
+from gnnscatter._kernels.cuda._launch import bytes_at
 
 STEP = 1 << 20
 
@@ -38,7 +38,7 @@ def start(mesh):
 
     unique_id, attributes = bindings.uniqueid(), bindings.InitAttr()
     bindings.get_uniqueid(unique_id.ptr)
-    first = mesh._graph.share(ctypes.string_at(unique_id.ptr, 128).hex())[0]
+    first = mesh._job.graph.all_gather_json(ctypes.string_at(unique_id.ptr, 128).hex())[0]
     ctypes.memmove(unique_id.ptr, bytes.fromhex(first), 128)
     bindings.set_attr_uniqueid_args(mesh.rank, mesh.size, unique_id.ptr, attributes.ptr)
     bindings.hostlib_init_attr(bindings.Flags.INIT_WITH_UNIQUEID, attributes.ptr)

@@ -27,7 +27,7 @@ class Training:
         self.graph = gs.DistGraph.from_global(edges, 12, partitioner="even")
         self.x = self.graph.shard(torch.ones(12, 4))
         self.model = gs.DataParallel(torch.nn.Linear(4, 4).to(mesh.device))
-        transport = mesh._courier.transport
+        transport = mesh._job.transports.transport
         transport.start = self.before("sending", transport.start)
         transport.wait = self.before("receiving", transport.wait)
 
@@ -60,7 +60,9 @@ class Training:
         self.step()
         all_are_here()
         # Only now: compiling kernels on a busy machine may take any time.
-        self.mesh._graph.links.timeout = timeout or self.mesh._graph.links.timeout
+        self.mesh._job.graph.connections.timeout = (
+            timeout or self.mesh._job.graph.connections.timeout
+        )
         self.at, self.fault = at, fault
         with pytest.raises(gs.RankFailure) as caught:
             self.step()
@@ -141,9 +143,9 @@ def _left_in_mid_exchange(mesh, folder, async_op):
     x, plan = torch.ones(1), gs.Plan(torch.arange(2), gs.Partition([1, 1]))
     gs.dist_gather(x, plan)
     all_are_here()
-    mesh._graph.links.timeout = 1
+    mesh._job.graph.connections.timeout = 1
     if mesh.rank == 1:
-        mesh._courier.transport.start = lambda *_: _strike(folder, "stop")
+        mesh._job.transports.transport.start = lambda *_: _strike(folder, "stop")
     with pytest.raises(gs.RankFailure):
         gs.dist_gather(x, plan, async_op=async_op)
         gs.comm.recv(1)
@@ -187,7 +189,7 @@ def _skips_a_backward(mesh, folder):
     y = gs.dist_gather(x, torch.tensor([0, 3]))
     y.sum().backward()
     all_are_here()
-    mesh._graph.links.timeout = TIMEOUT
+    mesh._job.graph.connections.timeout = TIMEOUT
     if mesh.rank == 1:
         sleep_until_the_others_fail(mesh, folder)
         return

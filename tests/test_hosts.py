@@ -67,7 +67,7 @@ def _until_cut(mesh, folder):
     x, plan = torch.ones(4096, 64), gs.Plan(torch.arange(8192), gs.Partition([4096] * 2))
     gs.dist_gather(x, plan)
     gs.comm.barrier()
-    mesh._graph.links.timeout = 2
+    mesh._job.graph.connections.timeout = 2
     (folder / str(mesh.rank)).touch()
     with pytest.raises(
         gs.RankFailure, match=f"^rank {1 - mesh.rank} did not arrive at dist_gather"

@@ -48,7 +48,7 @@ def test_installed_command_works(tmp_path, source):
     assert sources <= {path.name for path in (packages / "gnnscatter_cuda").iterdir()}
     words = "bench gather --num-rows 9 --out-rows 9 --num-cols 1 --num-epochs 1"
     assert "check passed" in call(home / "bin/gnnscatter", *words.split(), cwd=home)
-    assert list(packages.glob("gnnscatter/kernels/cpu/__pycache__/*.nbi"))  # its own, and cached
+    assert list(packages.glob("gnnscatter/_kernels/cpu/__pycache__/*.nbi"))  # its own, and cached
 
 
 def readme_layer(mesh, code):

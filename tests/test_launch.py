@@ -187,12 +187,12 @@ def test_a_rank_that_never_starts_is_named():
     store = dist.HashStore()
     for rank, missing in (1, "rank 0"), (0, "rank 1, rank 2"):  # rank 1's greeting is stale by then
         with pytest.raises(gs.RankFailure, match=rf"^{missing} did not arrive at gs\.init"):
-            gs.control._connect.unused_store(store, rank, 3, 0.05)
+            gs._control._connect.unused_store(store, rank, 3, 0.05)
 
 
 def _late_to_rank_1(folder, rank):
     """Rank 2's last word of `gs.init` reaches rank 0 at once, and rank 1 after rank 0's end."""
-    post = gs.control.Links.post
+    post = gs._control.PeerConnections.post
 
     def late(links, peer, channel, value):
         if (rank, peer, channel) == (2, 1, "world"):
@@ -200,14 +200,14 @@ def _late_to_rank_1(folder, rank):
             time.sleep(0.3)
         post(links, peer, channel, value)
 
-    gs.control.Links.post = late
+    gs._control.PeerConnections.post = late
 
 
 def _ends_after_init(mesh, folder, how):
     if mesh.rank == 0:
         (folder / "ending").touch()
         if how == "was interrupted":
-            return mesh._graph.links.abandon("barrier", KeyboardInterrupt())
+            return mesh._job.graph.connections.abandon("barrier", KeyboardInterrupt())
         os._exit(1)
     with pytest.raises(gs.RankFailure, match=f"^rank 0 {how}"):
         gs.comm.barrier()

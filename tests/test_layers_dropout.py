@@ -6,8 +6,8 @@ from reference import dropout as plain_dropout
 from torch.testing import assert_close
 
 import gnnscatter as gs
-from gnnscatter.kernels import cpu
-from gnnscatter.kernels._masks import KeyOrigin
+from gnnscatter._kernels import cpu
+from gnnscatter._kernels._masks import KeyOrigin
 
 NODES, WIDTH = 300, 37
 

@@ -53,7 +53,7 @@ def _conforms_in_pieces(mesh):
 
             super().start(route, outgoing._replace(write=write))
 
-    mesh._courier.transport = InPieces(mesh._graph)
+    mesh._job.transports.transport = InPieces(mesh._job.graph)
     gs.testing.check_transport(mesh, rounds=9)
 
 

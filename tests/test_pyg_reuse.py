@@ -13,7 +13,7 @@ from torch import nn
 from torch_geometric.utils import dropout_edge
 
 import gnnscatter as gs
-from gnnscatter.nn._pyg import _provenance
+from gnnscatter._pyg import _provenance
 
 # Each gives other edges `i` for each number of calls `n`. `m` is a mask of the edges.
 CHANGES = [

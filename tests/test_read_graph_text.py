@@ -13,7 +13,7 @@ import scipy.sparse
 import torch
 
 import gnnscatter as gs
-from gnnscatter.io import _text
+from gnnscatter.io.formats import _text
 
 EDGES, WEIGHTS = [[0, 7, 1200], [7, 3, 0]], [0.5, -1250.25, 2.0]
 MTX = "%%MatrixMarket matrix coordinate"

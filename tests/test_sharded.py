@@ -144,7 +144,9 @@ def abandoned(mesh, where):
     x = torch.ones(1, 2, device=mesh.device)
     model(x).sum().backward()
     all_are_here()
-    mesh._graph.links.timeout = 1 if mesh.rank == 0 else mesh._graph.links.timeout
+    mesh._job.graph.connections.timeout = (
+        1 if mesh.rank == 0 else mesh._job.graph.connections.timeout
+    )
     if mesh.rank == 1:
         if where == "allreduce":  # take part in the bucket's sum, and then not in DDP's own
             model.process_group._run = lambda *_: 1 / 0

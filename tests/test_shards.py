@@ -9,7 +9,7 @@ import torch
 from reference import aggregate, close, exact
 
 import gnnscatter as gs
-from gnnscatter.io._manifest import replace_contents
+from gnnscatter.io.shards._manifest import replace_contents
 
 SAMPLE = Path(__file__).parent / "samples" / "shards-v1"
 # What the sample holds: two triangles, of the even and of the odd nodes, and the edge 4 -> 5.

@@ -40,7 +40,7 @@ def _install_once() -> None:
     counters.start()
     process_groups.install()
     sys.modules.update(nvshmem.modules(), cupy=cupy.module())
-    when_imported("gnnscatter.kernels.cuda._compile", _compile_with_gxx)
+    when_imported("gnnscatter._kernels.cuda._compile", _compile_with_gxx)
     when_imported("gnnscatter.transport._requirements", _require_nothing)
     atexit.register(_finish_streams)
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 import torch
 
 if TYPE_CHECKING:
-    from gnnscatter.kernels.cuda._compile import Unit
+    from gnnscatter._kernels.cuda._compile import Unit
 
 HERE = Path(__file__).resolve().parent
 SHIM = HERE / "shim"
@@ -67,7 +67,7 @@ def runtime() -> Path:
 
 def kernels(unit: "Unit", edit: tuple[str, str] | None = None) -> Path:
     """A unit's library. `edit` is a pattern in its text and the replacement, to plant a fault."""
-    from gnnscatter.kernels.cuda._compile import source_folder
+    from gnnscatter._kernels.cuda._compile import source_folder
 
     text = (source_folder() / unit.source).read_text()
     if edit:
@@ -88,7 +88,7 @@ def kernels(unit: "Unit", edit: tuple[str, str] | None = None) -> Path:
 
 def everything() -> None:
     """Fill the cache, so that no rank compiles while another one waits with a deadline."""
-    from gnnscatter.kernels.cuda._compile import UNITS
+    from gnnscatter._kernels.cuda._compile import UNITS
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         jobs = [threads.submit(card), threads.submit(runtime)]

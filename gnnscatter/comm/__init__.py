@@ -5,8 +5,11 @@ Ranks are numbered within the axis. Results are new tensors. With `async_op=True
 """
 
 from ._collectives import all_gather, all_reduce, all_to_all, barrier, broadcast, reduce_scatter
+from ._collectives import axis_group as axis_group
+from ._collectives import sum_in_place as sum_in_place
 from ._handle import Handle
 from ._pairs import recv, send, sendrecv
+from ._wire import as_bytes as as_bytes
 
 __all__ = [
     "Handle",

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._checks import check_choice, check_count, check_dim
-from ..control import Group, count_sent, header, operation
-from ..kernels import ACCUMULATOR
-from ..mesh import _mesh
+from .._control import Group, count_sent, header, operation
+from .._job import current_job
+from .._kernels import ACCUMULATOR
 from ..partition import Partition
 from ._handle import result_or_handle
 from ._heap_sum import summed_on_heap
@@ -30,14 +30,14 @@ _SUMMED_AS = {
 
 
 def named_group(axis: str) -> Group:
-    mesh = _mesh()
-    groups = {"graph": mesh._graph, "data": mesh._data, "world": mesh._world}
+    job = current_job()
+    groups = {"graph": job.graph, "data": job.data, "world": job.world}
     check_choice("axis", axis, groups)
     return groups[axis]
 
 
 def axis_group(axis: str) -> Group:
-    with _mesh()._graph.checking():
+    with current_job().graph.checking():
         return named_group(axis)
 
 
@@ -51,7 +51,7 @@ def check_rank(name: str, value: object, group: Group) -> int:
 
 
 def sum_in_place(group: Group, tensor: Tensor) -> None:
-    """Collective, after `agree`; on the graph group's ranks, only once after each."""
+    """Collective, after `check_collective`; on the graph group's ranks, only once after each."""
     if not summed_on_heap(group, tensor):
         _start_sum(group, tensor)()
 
@@ -89,7 +89,7 @@ def all_gather(t: Tensor, axis: str = "graph", *, dim: int = 0, async_op: bool =
         dim = check_dim("t", t, dim)
     rows = t.movedim(dim, 0)
     number = _agree(op, rows, group, 0, dim=dim)
-    joined = _all_gather(op, rows, group, number, group.share(len(rows)))
+    joined = _all_gather(op, rows, group, number, group.all_gather_json(len(rows)))
     return result_or_handle(lambda: _restored(joined(), dim), op, async_op)
 
 
@@ -135,7 +135,7 @@ def all_to_all(
         sends = _checked_sizes(sizes, whole.shape[dim], group)
     rows = whole.movedim(dim, 0)
     number = _agree(op, rows, group, 0, dim=dim)
-    receives = group.swap(sends)
+    receives = group.all_to_all_json(sends)
     arrived = _all_to_all(op, rows, group, number, sends, receives)
 
     def finish() -> Tensor | list[Tensor]:
@@ -158,8 +158,12 @@ def broadcast(
         src = check_rank("src", src, group)
         if t is not None or group.rank == src:
             check_sendable("t", t, group)
-    number = group.agree(header(op, axis=axis, src=src, grad_enabled=torch.is_grad_enabled()))
-    description, grad = group.share(None if t is None else (describe(t), t.requires_grad))[src]
+    number = group.check_collective(
+        header(op, axis=axis, src=src, grad_enabled=torch.is_grad_enabled())
+    )
+    description, grad = group.all_gather_json(
+        None if t is None else (describe(t), t.requires_grad)
+    )[src]
     out, work = allocate(description, group.device), None
     if t is not None and group.rank == src:
         out.copy_(t.detach())
@@ -186,7 +190,7 @@ def barrier(axis: str = "graph", *, async_op: bool = False) -> Any:
 
     Like every collective it meets the other ranks as it starts, so its handle is already complete.
     """
-    axis_group(axis).agree(header("barrier", axis=axis))
+    axis_group(axis).check_collective(header("barrier", axis=axis))
     return result_or_handle(lambda: None, "barrier", async_op)
 
 
@@ -244,7 +248,7 @@ def _agree(op: str, t: Tensor, group: Group, origin: int, **fields: object) -> i
     call = header(
         op, axis=group.name, **fields, dtype=t.dtype, device=t.device.type, requires_grad=grad
     )
-    return group.agree(call, origin)
+    return group.check_collective(call, origin)
 
 
 def _start_sum(group: Group, tensor: Tensor) -> _Finish:
@@ -256,7 +260,7 @@ def _start_sum(group: Group, tensor: Tensor) -> _Finish:
 
 
 def _move(group: Group, t: Tensor, sends: Sequence[int], receives: Sequence[int]) -> _Finish:
-    """After `agree`. An all-to-all, the one collective that takes uneven sizes on every backend."""
+    """After `check_collective`. An all-to-all: no other takes uneven sizes on every backend."""
     out, work = t.new_empty(sum(receives), *t.shape[1:]), None
     size, rows = t.itemsize * math.prod(t.shape[1:]), len(t) - sends[group.rank]
     count_sent(rows, rows * size)

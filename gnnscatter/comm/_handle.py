@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._streams import HomeStream
-from ..control import operation
-from ..mesh import _mesh
+from .._control import operation
+from .._job import current_job
+from ..transport import HomeStream
 
 
 class Handle:
@@ -14,7 +14,7 @@ class Handle:
     def __init__(self, finish: Callable[[], Any], op: str) -> None:
         self._finish: Callable[[], Any] | None = operation(op, calls=0)(finish)
         self._result = None
-        self._home = HomeStream(_mesh().device)
+        self._home = HomeStream(current_job().device)
 
     def wait(self) -> Any:
         """The operation's result. Every rank that started it waits for it; twice is harmless.

@@ -5,9 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
-from ..control import Group, count_sent
-from ..mesh import _mesh
-from ..transport._interface import Outgoing, Route, Unavailable
+from .._control import Group, count_sent
+from .._job import current_job
+from ..transport import Outgoing, Route, Unavailable
 
 _MOST_BYTES = 1 << 20  # in one inbox; beyond that a ring's lower volume wins
 
@@ -20,12 +20,12 @@ def _to_everyone(rank: int, size: int) -> Route:
 
 
 def summed_on_heap(group: Group, tensor: Tensor) -> bool:
-    """Collective, once after each `agree`. Sum `tensor` in place, or return False on all ranks.
+    """Collective, once after each `check_collective`. Sum `tensor` in place, or all return False.
 
     Every rank adds the same rows in rank order, so all get the same bits.
     """
-    courier, sent = _mesh()._courier, tensor.nbytes * (group.size - 1)
-    if courier.backend != "shm" or group.ranks != courier.group.ranks:
+    transports, sent = current_job().transports, tensor.nbytes * (group.size - 1)
+    if transports.backend != "shm" or group.ranks != transports.group.ranks:
         return False
     if not 0 < sent <= _MOST_BYTES:
         return False
@@ -36,14 +36,14 @@ def summed_on_heap(group: Group, tensor: Tensor) -> bool:
 
     try:
         outgoing = Outgoing(tensor.dtype, tuple(tensor.shape), write)
-        courier.transport.start(_to_everyone(group.rank, group.size), outgoing)
+        transports.transport.start(_to_everyone(group.rank, group.size), outgoing)
     except Unavailable:
         return False
     except BaseException as error:
-        group.links.abandon(group.op, error)
+        group.connections.abandon(group.op, error)
         raise
     count_sent(0, sent)
-    rows = list(courier.transport.wait())
+    rows = list(transports.transport.wait())
     rows.insert(group.rank, tensor)
     tensor.copy_(functools.reduce(torch.add, rows))
     return True

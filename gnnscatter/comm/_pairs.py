@@ -1,6 +1,6 @@
 """Sending tensors from one rank to another.
 
-The sender describes the tensors over the links, and the receiver answers when it has posted its
+The sender describes the tensors over our sockets, and the receiver answers when it has posted its
 buffers. Only then does either wait on gloo, whose sends and receives can't be watched or resumed.
 """
 
@@ -15,9 +15,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..control import INPUT_ERRORS, Group, count_sent, operation
-from ..control._group import report_error, reported_error
-from ..control._profile import count_wait
+from .._control import (
+    INPUT_ERRORS,
+    Group,
+    count_sent,
+    count_wait,
+    operation,
+    report_error,
+    reported_error,
+)
 from ._collectives import check_rank, named_group
 from ._handle import result_or_handle
 from ._wire import allocate, as_bytes, check_sendable, describe
@@ -60,7 +66,7 @@ def sendrecv(
     group, op = named_group(axis), "sendrecv"
     src = dst if src is None else src
     if check_rank("dst", dst, group) == check_rank("src", src, group) == group.rank:
-        group.links.check(op)
+        group.connections.check(op)
         tensors: list[Tensor] = []
         outline = _outline("value", value, tensors, group)
         copies = [tensor.detach().clone() for tensor in tensors]
@@ -81,7 +87,7 @@ class _Transfer:
     """One side of a message. `peer` is a global rank."""
 
     def __init__(self, op: str, group: Group, peer: int) -> None:
-        group.links.check(op)
+        group.connections.check(op)
         self.op, self.group, self.peer = op, group, peer
         self.works: list[Any] = []
         self.message: dict[str, Any] = {}
@@ -93,17 +99,17 @@ class _Transfer:
             for data in filter(len, map(as_bytes, tensors)):
                 self.works.append(verb(data, self.peer, self.group.process_group, _TAG))
         except RuntimeError as error:
-            self.group.links.explain(self.op, error, [self.peer])
+            self.group.connections.explain(self.op, error, [self.peer])
 
     def complete(self) -> None:
-        links = self.group.links
-        links.wait(self.op, lambda: () if self.matched else (self.peer,))
+        connections = self.group.connections
+        connections.wait(self.op, lambda: () if self.matched else (self.peer,))
         began = time.monotonic()
         try:
             while self.works:
-                self.works.pop(0).wait(timedelta(seconds=links.timeout))
+                self.works.pop(0).wait(timedelta(seconds=connections.timeout))
         except RuntimeError as error:
-            links.explain(self.op, error, [self.peer])
+            connections.explain(self.op, error, [self.peer])
         count_wait(time.monotonic() - began)
         self.group.transfers.discard(self)
         if "error" in self.message:
@@ -117,13 +123,13 @@ class _Send(_Transfer):
         try:
             outline = _outline("value", value, tensors, group)
         except INPUT_ERRORS as error:
-            self.message = report_error(error, group.links.rank)
+            self.message = report_error(error, group.connections.rank)
         else:
             self.message = {"outline": outline, "tensors": list(map(describe, tensors))}
             self.post(dist.isend, [tensor.cpu() for tensor in tensors])
             count_sent(sum(len(t) for t in tensors if t.dim()), sum(t.nbytes for t in tensors))
-        group.links.send(peer, f"{group.name}.send", self.message, op)
-        group.links.expect(peer, f"{group.name}.recv", self.accepted)
+        group.connections.send(peer, f"{group.name}.send", self.message, op)
+        group.connections.expect(peer, f"{group.name}.recv", self.accepted)
 
     def accepted(self, _: None) -> None:
         self.matched = True
@@ -135,14 +141,14 @@ class _Send(_Transfer):
 class _Receive(_Transfer):
     def __init__(self, op: str, group: Group, peer: int) -> None:
         super().__init__(op, group, peer)
-        group.links.expect(peer, f"{group.name}.send", self.accept)
+        group.connections.expect(peer, f"{group.name}.send", self.accept)
 
     def accept(self, message: dict[str, Any]) -> None:
         self.message, host = message, torch.device("cpu")
         with torch.inference_mode(False):  # this may run within any later call
             self.tensors = [allocate(each, host) for each in message.get("tensors", ())]
         self.post(dist.irecv, self.tensors)
-        self.group.links.post(self.peer, f"{self.group.name}.recv", None)
+        self.group.connections.post(self.peer, f"{self.group.name}.recv", None)
         self.matched = True
 
     def finish(self) -> Any:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_tensor
-from ..control import Group
+from .._control import Group
 
 
 def check_sendable(name: str, value: object, group: Group) -> Tensor:

@@ -17,12 +17,11 @@ from .._checks import (
     check_rows,
     check_tensor,
 )
-from .._routing import owners_of
-from ..control import Group, header, operation
-from ..kernels import Csr, kernels_for, plain, refuse_capture
-from ..mesh import _mesh
+from .._control import Group, header, operation
+from .._engine import Plan, owners_of
+from .._job import current_job
+from .._kernels import Csr, kernels_for, plain, refuse_capture
 from ..partition import Partition
-from ..plan import Plan
 from ..tensor import DistTensor
 from ._matrix import Matrix, choose_pulled
 from ._partitioners import Nodes, Partitioner, assign, checksum, describe, has_two_sides, is_metis
@@ -61,17 +60,17 @@ class DistGraph:
         edge_weight: Tensor | None = None,
         partitioner: Partitioner | tuple[Partitioner, Partitioner] = "balanced",
     ) -> None:
-        group = _mesh()._graph
+        group = current_job().graph
         with group.checking():
             counts = checked_graph(edge_index, num_nodes, edge_weight)
             ways = _per_side(partitioner, num_nodes)
             described = tuple(describe(*side, group) for side in zip(ways, counts, strict=True))
         weights = None if edge_weight is None else (edge_weight.dtype, *edge_weight.shape[1:])
         sides = 1 + has_two_sides(num_nodes, described)
-        group.agree(
+        group.check_collective(
             header("DistGraph", nodes=counts, sides=sides, weights=weights, partitioner=described)
         )
-        shares = Partition(group.share(edge_index.shape[1]))
+        shares = Partition(group.all_gather_json(edge_index.shape[1]))
         with torch.inference_mode(False):  # a graph may be used for training later
             src, dst = (plain(ends.to(group.device, torch.int64)) for ends in edge_index)
             layouts = assign(ways[:sides], counts[:sides], src, dst, group)
@@ -95,12 +94,12 @@ class DistGraph:
         partitioner: Partitioner | tuple[Partitioner, Partitioner] = "balanced",
     ) -> DistGraph:
         """Build from the whole edge list, which all ranks pass. Collective over the group."""
-        group = _mesh()._graph
+        group = current_job().graph
         with group.checking():
             checked_graph(edge_index, num_nodes, edge_weight)
         edges = edge_index.shape[1]
         sums = (checksum(edge_index.long()), edge_weight is not None and checksum(edge_weight))
-        group.agree(header("DistGraph.from_global", edges=edges, checksums=sums))
+        group.check_collective(header("DistGraph.from_global", edges=edges, checksums=sums))
         mine = slice(*Partition.even(edges, group.size).offsets[group.rank : group.rank + 2])
         weight = None if edge_weight is None else edge_weight[mine]
         return cls(edge_index[:, mine], num_nodes, weight, partitioner)
@@ -110,7 +109,7 @@ class DistGraph:
 
         `side` is "src" or "dst". A bipartite graph needs it only if the row count can't tell.
         """
-        group = _mesh()._graph
+        group = current_job().graph
         with group.checking():
             dim = check_dim("whole", check_tensor("whole", whole), dim)
             fitting = [n for n in self._sides(side) if n.partition.total == whole.shape[dim]]
@@ -129,7 +128,7 @@ class DistGraph:
         `side` is as in `shard`.
         """
         spread = rows if isinstance(rows, DistTensor) else DistTensor(rows, dim=dim)
-        with _mesh()._graph.checking():
+        with current_job().graph.checking():
             sides = self._sides(side)
             fitting = [nodes for nodes in sides if nodes.partition == spread.partition]
             if not fitting:
@@ -156,7 +155,7 @@ class DistGraph:
         weight: Tensor | None = None,
     ) -> None:
         """Collective. Take this rank's own edges, whose ends are in the partitions' numbering."""
-        group = _mesh()._graph
+        group = current_job().graph
         self.num_nodes, self._sources, self._targets = num_nodes, sources, targets
         self.src_node_ids, self.node_ids = sources.ids, targets.ids
         self.src_partition = sources.partition._of_rows(sources.ids)
@@ -274,6 +273,6 @@ def _deliver(columns: list[Tensor], partition: Partition, group: Group) -> None:
         return
     by_owner = kernels_for(group.device).group(owners_of(columns[1], partition), group.size)
     sends = by_owner.ptr.diff().tolist()
-    receives = group.swap(sends)
+    receives = group.all_to_all_json(sends)
     for i in range(len(columns)):
         columns[i] = group.all_to_all(columns[i].index_select(0, by_owner.col), sends, receives)

@@ -6,10 +6,10 @@ A source's row travels as it is. A partial sum travels as float32, so that a res
 import torch
 from torch import Tensor
 
-from .._stages import Mixed, Sparse, Sum
-from ..control import Group
-from ..kernels import Csr, index_dtype
-from ..transport._interface import Part, Route
+from .._control import Group
+from .._engine import Mixed, Sparse, Sum
+from .._kernels import Csr, index_dtype
+from ..transport import Part, Route
 
 
 class HalvesRoute:
@@ -24,7 +24,7 @@ class HalvesRoute:
     def __init__(self, group: Group, route: Route, sums: list[int], sums_first: bool) -> None:
         self._inbox, receives = _parts(route.receives, sums, sums_first)
         self._route, _ = Route._negotiate(group, receives)
-        self._route._parts, _ = _parts(route.sends, group.swap(sums), sums_first)
+        self._route._parts, _ = _parts(route.sends, group.all_to_all_json(sums), sums_first)
         self._route._rows_sent = route.outbox_rows
         self._stage: Mixed | None = None
 

@@ -5,11 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._operator import Operator
-from .._routing import Gather
-from .._stages import Sparse, Stage, Sum
-from ..control import header, operation
-from ..kernels import ACCUMULATOR, Csr, Term, index_dtype, kernels_for
+from .._control import header, operation
+from .._engine import Gather, Operator, Sparse, Stage, Sum
+from .._kernels import ACCUMULATOR, Csr, Term, index_dtype, kernels_for
 from ..transport import Route
 from ._cover import travelling_sources
 from ._halves import HalvesRoute
@@ -76,13 +74,16 @@ class Matrix(Operator):
         weight: Tensor | None,
         diagonal: Tensor | None = None,
     ) -> None:
-        group = src.mesh._graph
+        group = src.job.graph
         dtype = None if weight is None else weight.dtype
         call = header("planning an aggregation", graph=src.number, weights=dtype)
-        super().__init__(src.mesh, group.agree(call))
+        super().__init__(src.job, group.check_collective(call))
         route, reverse, send, remote, pushed = self._crossing(src, dst, pulled, weight)
         # The transpose of a partial sum is a copy, and the other way round.
-        copied = [rows - sums for rows, sums in zip(route.sends, group.swap(pushed), strict=True)]
+        copied = [
+            rows - sums
+            for rows, sums in zip(route.sends, group.all_to_all_json(pushed), strict=True)
+        ]
         self._halves = (
             HalvesRoute(group, route, pushed, sums_first=True),
             HalvesRoute(group, reverse, copied, sums_first=False),
@@ -117,7 +118,7 @@ class Matrix(Operator):
         gets their weights, and the other side a single entry of 1. Each peer's pushed rows come
         first, and the last result counts them.
         """
-        group, nodes = self.mesh._graph, dst.own_rows
+        group, nodes = self.job.graph, dst.own_rows
         edges = (src.slots >= src.own_rows).nonzero().view(-1)
         wanted, target = src.slots[edges] - src.own_rows, dst.slots[edges].long()
         source, pull = src.wanted[wanted].long(), pulled[wanted]
@@ -146,7 +147,7 @@ class Matrix(Operator):
         order = self._kernels.group(rows, len(keys))
         lengths = order.ptr.diff()
         counts = order.ptr[torch.cat([receives.new_zeros(1), receives.cumsum(0)])].diff().tolist()
-        arriving = group.swap(counts)
+        arriving = group.all_to_all_json(counts)
         lengths = group.all_to_all(lengths, route.receives, route.sends)
         cols, *values = (
             group.all_to_all(part.index_select(0, order.col), counts, arriving)

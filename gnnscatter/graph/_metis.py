@@ -10,7 +10,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..control import Group
+from .._control import Group
 
 # METIS misses its balance on tiny graphs and around hubs. Beyond this factor, ranges are better.
 _TOLERANCE = 1.1
@@ -28,8 +28,8 @@ def _library() -> ModuleType:
 
 
 def shared_owners(src: Tensor, dst: Tensor, counts: tuple[int, ...], group: Group) -> list[Tensor]:
-    """Collective, after `agree`. `owners` of all ranks' edges, worked out by the first rank."""
-    edges = group.share(len(src))
+    """Collective, after `check_collective`. `owners` of all ranks' edges, by the first rank."""
+    edges = group.all_gather_json(len(src))
     sends = [len(src)] + [0] * (group.size - 1)
     receives = edges if group.rank == 0 else [0] * group.size
     src, dst = (group.all_to_all(ends, sends, receives).cpu() for ends in (src, dst))
@@ -41,7 +41,7 @@ def shared_owners(src: Tensor, dst: Tensor, counts: tuple[int, ...], group: Grou
             failure = ("import", str(error))
         except (MemoryError, RuntimeError) as error:
             failure = ("run", f'METIS failed with {error!r}; use the "balanced" partitioner')
-    if failure := group.share(failure)[0]:
+    if failure := group.all_gather_json(failure)[0]:
         kind = ImportError if failure[0] == "import" else RuntimeError
         raise kind(f"{failure[1]} (on rank {group.ranks[0]})")
     result = result.to(group.device)

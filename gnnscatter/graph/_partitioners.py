@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from .._checks import check_choice, check_index, check_partition, check_range
-from ..comm._wire import as_bytes
-from ..control import Group
-from ..kernels import kernels_for, plain
+from .._control import Group
+from .._engine import Plan
+from .._kernels import kernels_for, plain
+from ..comm import as_bytes
 from ..partition import Partition
-from ..plan import Plan
 from . import _metis
 
 Partitioner = str | Tensor | Partition
@@ -128,9 +128,9 @@ def _balanced(count: int, ends: Tensor, group: Group) -> Partition:
     """Ranges with equal sums of degree + 1. No rank sees more than its share of the degrees."""
     plan = Plan(ends, Partition.even(count, group.size))
     work = plan._gather.apply("DistGraph (degrees)", torch.ones_like(ends), True) + 1
-    totals = group.share(int(work.sum()))
+    totals = group.all_gather_json(int(work.sum()))
     mine = _range_sizes(work, sum(totals[: group.rank]), sum(totals), group.size)
-    return Partition(group.share(sum(group.swap(mine.tolist()))))
+    return Partition(group.all_gather_json(sum(group.all_to_all_json(mine.tolist()))))
 
 
 def _range_sizes(work: Tensor, before: int, total: int, parts: int) -> Tensor:

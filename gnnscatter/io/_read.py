@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ._data import GraphData, lacks_reverse, with_reverses
-from ._manifest import is_sharded
-from ._npz import read_npz
+from .formats import read_npz
+from .shards import is_sharded
 
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".gpickle")
 _OTHERS = (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".mat", ".zip", ".tar", ".tgz")
@@ -69,11 +69,15 @@ def _read(path: Path, columns: Sequence[int | str] | None, relabel: bool) -> Gra
         raise ValueError(f"{path}: this folder holds shards; load it with gs.io.load_shard")
 
     # These import pandas, which is slow.
-    from ._edge_list import read_edge_list
-    from ._matrix_market import BANNER, read_matrix_market
-    from ._metis_file import read_metis
-    from ._ogb import read_ogb
-    from ._text import OPENERS, open_text
+    from .formats import (
+        BANNER,
+        OPENERS,
+        open_text,
+        read_edge_list,
+        read_matrix_market,
+        read_metis,
+        read_ogb,
+    )
 
     if path.is_dir():
         no_edge_list("a folder")

@@ -9,11 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._checks import check_choice
-from ..comm import all_reduce
-from ..comm._collectives import axis_group
-from ..control import header, operation
-from ..kernels import ACCUMULATOR
-from ..ops._rows import Rows, unwrap
+from .._control import header, operation
+from .._kernels import ACCUMULATOR
+from ..comm import all_reduce, axis_group
+from ..ops import Rows, unwrap
 from ..tensor import DistTensor
 from ._recompute import recomputing
 
@@ -62,8 +61,8 @@ def batch_norm(
         rows = _checked(module, x, group.device)
     count = None
     if module.training or module.running_mean is None:
-        group.agree(header(_OP, axis=axis, dtype=rows.dtype, channels=rows.shape[1]))
-        count = sum(group.share(rows.numel() // module.num_features))
+        group.check_collective(header(_OP, axis=axis, dtype=rows.dtype, channels=rows.shape[1]))
+        count = sum(group.all_gather_json(rows.numel() // module.num_features))
     if count is None or (count <= 1 and allow_single_element):
         state = (module.running_mean, module.running_var, module.weight, module.bias)
         y = F.batch_norm(rows, *state, eps=module.eps)

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_count, check_index, check_rows
-from ..control import operation
+from .._control import operation
+from .._job import current_job
+from .._kernels import PER_STEP, KeyOrigin, kernels_for, plain
 from ..graph import DistGraph
-from ..kernels import kernels_for, plain
-from ..kernels._masks import PER_STEP, KeyOrigin
-from ..mesh import _mesh
-from ..ops._rows import Rows, rows_back, rows_first, unwrap
+from ..ops import Rows, rows_back, rows_first, unwrap
 from ..tensor import DistTensor
 from ._recompute import recomputing
 
@@ -62,9 +61,9 @@ class Dropout(nn.Module):
         """
         if not self.training or self.p == 0:
             return x
-        mesh = _mesh()
-        with mesh._graph.checking():
-            rows, dim = unwrap("x", x, dim, mesh.device)
+        job = current_job()
+        with job.graph.checking():
+            rows, dim = unwrap("x", x, dim, job.device)
             if not rows.is_floating_point():
                 raise TypeError(f"x must be floating point, but is {rows.dtype}; use .float()")
             if ids is not None:
@@ -74,7 +73,7 @@ class Dropout(nn.Module):
                 check_rows("x", rows, dim, len(ids), "one for each id")
         if ids is None:
             offsets = (x if isinstance(x, DistTensor) else DistTensor(x, dim=dim)).partition.offsets
-            ids = torch.arange(*offsets[mesh.graph_rank : mesh.graph_rank + 2], device=mesh.device)
+            ids = torch.arange(*offsets[job.graph.rank : job.graph.rank + 2], device=job.device)
         offset = self._steps_from_now() * PER_STEP
         y = drop(rows_first(rows, dim), self.p, ids, offset, self.seed, self.step)
         y = rows_back(y, dim)
@@ -117,7 +116,7 @@ def drop(
     step: Tensor | None = None,
 ) -> Tensor:
     """Not collective. The mask goes by the replica and by the parts of a KeyOrigin."""
-    offset += _mesh().data_rank * _PER_REPLICA % 2**63
+    offset += current_job().data.rank * _PER_REPLICA % 2**63
     origin = KeyOrigin(plain(ids.to(x.device)), offset, seed, step)
     return _Drop.apply(x, x.new_empty(len(x), dtype=torch.int64), p, origin)
 

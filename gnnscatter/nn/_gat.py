@@ -10,13 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._checks import check_choice, check_rows
-from ..control import operation
+from .._control import operation
+from .._job import current_job
+from .._kernels import ACCUMULATOR
 from ..graph import DistGraph
-from ..kernels import ACCUMULATOR
-from ..mesh import _mesh
-from ..ops._aggregate import aggregate_halo
-from ..ops._rows import per_row, unwrap
-from ..ops._softmax import softmax
+from ..ops import aggregate_halo, per_row, softmax, unwrap
 from ._dropout import Dropout
 from ._inputs import Features, Sides, checked_sides, dense, fit, like_input
 from ._linear import linear
@@ -116,7 +114,7 @@ class GATConv(nn.Module):
         `return_attention_weights` the result is `(y, (edge_index, weights))` for this rank's
         edges, added loops included, in the caller's node numbers.
         """
-        with _mesh()._graph.checking():
+        with current_job().graph.checking():
             sources, targets, attributes = self._checked(x, graph, edge_attr)
         edges = with_self_loops(graph).graph if self.add_self_loops else graph
         values, by_source, by_target = self._project(sources, targets)
@@ -192,8 +190,8 @@ class GATConv(nn.Module):
     def _checked(
         self, x: Sides, graph: DistGraph, edge_attr: Features | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        mesh = _mesh()
-        sources, targets, dim = checked_sides(x, graph, mesh)
+        job = current_job()
+        sources, targets, dim = checked_sides(x, graph, job)
         if dim or sources.dim() != 2:
             raise ValueError(
                 f"GATConv needs x of the shape [rows, channels], as in PyG, but got "
@@ -201,7 +199,7 @@ class GATConv(nn.Module):
             )
         attributes = None
         if edge_attr is not None and self.lin_edge is not None:
-            attributes = unwrap("edge_attr", edge_attr, 0, mesh.device)[0]
+            attributes = unwrap("edge_attr", edge_attr, 0, job.device)[0]
             check_rows("edge_attr", attributes, 0, len(graph.edge_ids), "as graph.edge_ids has")
             attributes = attributes[:, None] if attributes.dim() == 1 else attributes.flatten(1)
         for name, lin, rows in (

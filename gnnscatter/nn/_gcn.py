@@ -5,13 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from .._operator import Finish
-from ..control import INPUT_ERRORS, operation
+from .._control import INPUT_ERRORS, operation
+from .._engine import Epilogue
+from .._job import current_job
+from .._kernels import ACCUMULATOR
 from ..graph import DistGraph
-from ..kernels import ACCUMULATOR
-from ..mesh import _mesh
-from ..ops._aggregate import aggregate_halo, checked_sources
-from ..ops._rows import Rows, per_row, rewrap, rows_back, rows_first
+from ..ops import Rows, aggregate_halo, checked_sources, per_row, rewrap, rows_back, rows_first
 from ..tensor import DistTensor
 from ._linear import linear
 
@@ -90,9 +89,9 @@ class GCNConv(nn.Module):
     def _checked(
         self, x: Tensor | DistTensor, graph: DistGraph, edge_weight: Tensor | None
     ) -> tuple[Tensor, int]:
-        mesh = _mesh()
+        job = current_job()
         try:
-            rows, dim = checked_sources(x, graph, edge_weight, -2, mesh)
+            rows, dim = checked_sources(x, graph, edge_weight, -2, job)
             if nn.parameter.is_lazy(self.lin.weight):
                 self.lin(rows.detach().narrow(dim, 0, 0).to(self.lin.weight.dtype))
                 nn.init.xavier_uniform_(self.lin.weight)
@@ -106,7 +105,7 @@ class GCNConv(nn.Module):
                     "pass normalize=False, or use gs.dist_aggregate"
                 )
         except INPUT_ERRORS as error:
-            mesh._graph.refuse(error)
+            job.graph.refuse(error)
         return rows, dim
 
     @operation(_OP)
@@ -125,7 +124,7 @@ class GCNConv(nn.Module):
             key = ("gcn", loop, total) if self.normalize else None if given is None else total
             bias = None if bias is None else bias.to(total).expand(x.shape[1:]).contiguous()
             return rows_back(
-                graph._matrix(key, weights).apply(_OP, x, False, Finish(bias=bias)), dim
+                graph._matrix(key, weights).apply(_OP, x, False, Epilogue(bias=bias)), dim
             )
         weight, diagonal = weights()
         y = aggregate_halo(_OP, x, graph, weight)

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_rows
+from .._job import Job
 from ..graph import DistGraph
-from ..mesh import Mesh
-from ..ops._aggregate import checked_sources
-from ..ops._rows import unwrap
+from ..ops import checked_sources, unwrap
 from ..tensor import DistTensor
 from ._gcn import check_features
 
@@ -34,14 +33,14 @@ def fit(layer: nn.Module, name: str, lin: nn.Linear, x: Tensor, copies: int = 1)
     return lazy
 
 
-def checked_sides(x: Sides, graph: DistGraph, mesh: Mesh) -> tuple[Tensor, Tensor | None, int]:
+def checked_sides(x: Sides, graph: DistGraph, job: Job) -> tuple[Tensor, Tensor | None, int]:
     """This rank's source rows, its destination rows if given, and the dimension of the rows."""
     paired = isinstance(x, tuple | list)
     sources, targets = x if isinstance(x, tuple | list) else (x, x)
     # These layers ignore the graph's weights, so stand-ins of the right shape are checked.
     edges = graph.src.shape if isinstance(graph, DistGraph) else ()
-    ones = torch.ones((), dtype=torch.bool, device=mesh.device).expand(edges)
-    source_rows, dim = checked_sources(sources, graph, ones, -2, mesh)
+    ones = torch.ones((), dtype=torch.bool, device=job.device).expand(edges)
+    source_rows, dim = checked_sources(sources, graph, ones, -2, job)
     if not paired and graph._sources is not graph._targets:
         raise ValueError(
             f"a bipartite graph ({graph.num_nodes} nodes) needs x as a pair; pass "
@@ -49,7 +48,7 @@ def checked_sides(x: Sides, graph: DistGraph, mesh: Mesh) -> tuple[Tensor, Tenso
         )
     if targets is None:
         return source_rows, None, dim
-    target_rows = unwrap("x[1]", targets, -2, mesh.device)[0]
+    target_rows = unwrap("x[1]", targets, -2, job.device)[0]
     why = "one for each of this rank's destination nodes"
     check_rows("x[1]", target_rows, -2, len(graph.node_ids), why)
     if source_rows.shape[:-2] != target_rows.shape[:-2]:

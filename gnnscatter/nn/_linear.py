@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels import kernels_for
+from .._kernels import kernels_for
 
 _FEW_ROWS, _NARROW = 4096, 16
 
@@ -14,7 +14,7 @@ _FEW_ROWS, _NARROW = 4096, 16
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        from ..kernels.cpu._dense import dense  # Numba is slow to import
+        from .._kernels.cpu import dense  # Numba is slow to import
 
         # Only what F.linear saves: else ranks on the two paths would differ in what they recompute.
         for_x, for_weight, _ = ctx.needs_input_grad

@@ -10,17 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._checks import check_count
-from ..control import header, operation
-from ..kernels import ACCUMULATOR, kernels_for
-from ..mesh import _mesh
-from ..ops import dist_gather, dist_scatter
-from ..ops._rows import unwrap
+from .._control import header, operation
+from .._engine import Plan
+from .._job import current_job
+from .._kernels import ACCUMULATOR, kernels_for
+from .._parallel import ShardedParameter, mean_loss
+from ..ops import dist_gather, dist_scatter, unwrap
 from ..partition import Partition
-from ..plan import Plan
 from ..tensor import DistTensor
 from ._gcn import check_features
-from ._loss import mean_loss
-from ._sharded import ShardedParameter
 
 _OP = "MoE"
 
@@ -62,13 +60,13 @@ class MoE(nn.Module):
         super().__init__()
         if not 1 <= check_count("top_k", top_k) <= check_count("num_experts", num_experts):
             raise ValueError(f"top_k must be from 1 to num_experts={num_experts}, but is {top_k}")
-        mesh = _mesh()
+        job = current_job()
         self.channels, self.hidden_channels = channels, hidden_channels
         self.out_channels = channels if out_channels is None else out_channels
         self.num_experts, self.top_k, self.activation = num_experts, top_k, activation
         self.normalize = top_k > 1 if normalize is None else normalize
-        self._experts = Partition.even(num_experts, mesh.graph_size)
-        mine = torch.arange(*self._experts.offsets[mesh.graph_rank : mesh.graph_rank + 2])
+        self._experts = Partition.even(num_experts, job.graph.size)
+        mine = torch.arange(*self._experts.offsets[job.graph.rank : job.graph.rank + 2])
 
         def per_expert(*shape: int) -> ShardedParameter:
             return ShardedParameter(torch.empty(len(mine), *shape), mine, num_experts)
@@ -103,8 +101,8 @@ class MoE(nn.Module):
         experts: 1 if they are used evenly. It is a `gs.mean_loss`, to be added to the step's loss.
         Inside a model under `gs.parallelize` it is a whole tensor, which `gs.mean_loss` takes.
         """
-        mesh = _mesh()
-        with (mesh._world if return_balance_loss else mesh._graph).checking():
+        job = current_job()
+        with (job.world if return_balance_loss else job.graph).checking():
             local = self._checked(x)
         rows, total = local.reshape(-1, self.channels), ACCUMULATOR[self.router.weight.dtype]
         with torch.autocast(rows.device.type, enabled=False):  # rounding would change the routes
@@ -126,13 +124,13 @@ class MoE(nn.Module):
         return f"{self.channels}, {self.hidden_channels}, {self.num_experts}, top_k={self.top_k}"
 
     def _checked(self, x: Tensor | DistTensor) -> Tensor:
-        mesh = _mesh()
-        local = unwrap("x", x, 0, mesh.device)[0]
+        job = current_job()
+        local = unwrap("x", x, 0, job.device)[0]
         check_features(self, local, self.router.weight)
-        if len(self._experts.sizes) != mesh.graph_size:
+        if len(self._experts.sizes) != job.graph.size:
             raise ValueError(
                 f"this MoE was built for a graph group of {len(self._experts.sizes)} ranks, "
-                f"but this one has {mesh.graph_size}; build it anew and use gs.load"
+                f"but this one has {job.graph.size}; build it anew and use gs.load"
             )
         return local
 
@@ -141,19 +139,21 @@ class MoE(nn.Module):
 
         Also counts the rows of the local experts, and of all (`everywhere`: over all replicas).
         """
-        mesh = _mesh()
-        group = mesh._world if everywhere else mesh._graph
-        group.agree(header(_OP, experts=self.num_experts, top_k=self.top_k, balance=everywhere))
+        job = current_job()
+        group = job.world if everywhere else job.graph
+        group.check_collective(
+            header(_OP, experts=self.num_experts, top_k=self.top_k, balance=everywhere)
+        )
         by_expert = kernels_for(choices.device).group(choices, self.num_experts)
-        shared = torch.tensor(group.share(by_expert.ptr.diff().tolist()), device="cpu")
-        counts = shared[mesh._graph.ranks] if everywhere else shared
+        shared = torch.tensor(group.all_gather_json(by_expert.ptr.diff().tolist()), device="cpu")
+        counts = shared[job.graph.ranks] if everywhere else shared
         loads = counts.sum(0)
-        first = loads.cumsum(0) - loads + counts[: mesh.graph_rank].sum(0)
+        first = loads.cumsum(0) - loads + counts[: job.graph.rank].sum(0)
         index = (first.to(choices.device) - by_expert.ptr[:-1])[choices]
         index[by_expert.col] += torch.arange(len(choices), device=choices.device)
         per_rank = loads.split(self._experts.sizes)
         plan = Plan(index, Partition(int(each.sum()) for each in per_rank))
-        return plan, per_rank[mesh.graph_rank].tolist(), shared.sum(0)
+        return plan, per_rank[job.graph.rank].tolist(), shared.sum(0)
 
     def _run_experts(self, rows: Tensor, loads: list[int]) -> Tensor:
         stacks: list[Tensor] = [self.weight1, self.bias1, self.weight2, self.bias2]

@@ -9,12 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..control import operation
+from .._control import operation
+from .._job import current_job
+from .._kernels import ACCUMULATOR
 from ..graph import DistGraph
-from ..kernels import ACCUMULATOR
-from ..mesh import _mesh
-from ..ops._aggregate import aggregate_halo, in_degree
-from ..ops._rows import rows_back, rows_first
+from ..ops import aggregate_halo, in_degree, rows_back, rows_first
 from ._inputs import Sides, checked_sides, dense, fit, like_input
 from ._linear import linear, outer_sum
 
@@ -107,9 +106,9 @@ class SAGEConv(nn.Module):
 
     @operation(_OP, calls=0)
     def _checked(self, x: Sides, graph: DistGraph) -> tuple[Tensor, Tensor | None, int]:
-        mesh = _mesh()
-        with mesh._graph.checking():
-            sources, targets, dim = checked_sides(x, graph, mesh)
+        job = current_job()
+        with job.graph.checking():
+            sources, targets, dim = checked_sides(x, graph, job)
             fit(self, "x", self.lin_l, sources, len(self._ways))
             if self.root_weight and targets is not None:
                 fit(self, "x[1]", self.lin_r, targets)

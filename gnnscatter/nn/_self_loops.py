@@ -8,11 +8,11 @@ import weakref
 import torch
 from torch import Tensor
 
-from ..control import operation
+from .._control import operation
+from .._engine import Plan
+from .._job import current_job
 from ..graph import DistGraph
-from ..mesh import _mesh
 from ..partition import Partition
-from ..plan import Plan
 
 _OP = "GATConv (adding self loops)"
 
@@ -55,7 +55,7 @@ def with_self_loops(graph: DistGraph) -> Looped:
 
 @operation("plan", calls=0)
 def _build(graph: DistGraph) -> Looped:
-    group = _mesh()._graph
+    group = current_job().graph
 
     def numbers(partition: Partition) -> Tensor:
         return torch.arange(*partition.offsets[group.rank : group.rank + 2], device=group.device)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from .._checks import check_choice, check_rows, check_tensor
-from .._operator import PLAIN, WIDENED, Finish
-from ..control import INPUT_ERRORS, header, operation
+from .._control import INPUT_ERRORS, header, operation
+from .._engine import PLAIN, WIDENED, Epilogue
+from .._job import Job, current_job
+from .._kernels import ACCUMULATOR, refuse_capture
 from ..graph import DistGraph
-from ..kernels import ACCUMULATOR, refuse_capture
-from ..mesh import Mesh, _mesh
 from ._edgewise import Form, G, extreme, partial
 from ._rows import REDUCTIONS, Rows, per_row, rewrap, rows_back, summable, unwrap
 
@@ -46,12 +46,12 @@ def dist_aggregate(
     Example:
         >>> neighbours = gs.dist_aggregate(x, graph, reduce="mean")
     """
-    mesh = _mesh()
+    job = current_job()
     try:
         check_choice("reduce", reduce, REDUCTIONS)
-        rows, dim = checked_sources(x, graph, edge_weight, dim, mesh)
+        rows, dim = checked_sources(x, graph, edge_weight, dim, job)
     except INPUT_ERRORS as error:
-        mesh._graph.refuse(error)
+        job.graph.refuse(error)
     weight = graph.edge_weight if edge_weight is None else edge_weight
     heads = weight is not None and weight.dim() == 2
     # The batch joins the rows' width, behind the heads if there are any.
@@ -63,7 +63,7 @@ def dist_aggregate(
         key = None if weight is None else total
         matrix = graph._matrix(key, lambda: (None if weight is None else weight.to(total),))
         y = matrix.apply(
-            _OP, wide, False, Finish(divisor=in_degree(graph, total)) if fused_mean else PLAIN
+            _OP, wide, False, Epilogue(divisor=in_degree(graph, total)) if fused_mean else PLAIN
         )
     else:
         y = aggregate_halo(_OP, wide, graph, weight, reduce)
@@ -92,7 +92,9 @@ def aggregate_halo(
     heads = () if weight is None else tuple(weight.shape[1:])
     learned = weight is not None and weight.requires_grad and torch.is_grad_enabled()
     weights = None if weight is None else ("E", *heads)
-    _mesh()._graph.agree(header(op, reduce=reduce, weights=weights, weights_require_grad=learned))
+    current_job().graph.check_collective(
+        header(op, reduce=reduce, weights=weights, weights_require_grad=learned)
+    )
     sources = graph.src._gather.halo.apply(op, x, False, WIDENED if x.itemsize == 2 else PLAIN)
     form, weight = Form(graph, heads), None if weight is None else weight.to(sources.dtype)
     if reduce in ("max", "min"):
@@ -105,7 +107,7 @@ def aggregate_halo(
 
 
 def checked_sources(
-    x: object, graph: DistGraph, edge_weight: Tensor | None, dim: int, mesh: Mesh
+    x: object, graph: DistGraph, edge_weight: Tensor | None, dim: int, job: Job
 ) -> tuple[Tensor, int]:
     """Check the arguments that every operation on a graph's source nodes has."""
     if not isinstance(graph, DistGraph):
@@ -113,12 +115,12 @@ def checked_sources(
             f"graph must be a gs.DistGraph, but is a {type(graph).__name__}; build one with "
             "gs.DistGraph.from_global(edge_index, num_nodes)"
         )
-    graph.src._check_mesh(mesh)
-    rows, dim = unwrap("x", x, dim, mesh.device)
+    graph.src._check_job(job)
+    rows, dim = unwrap("x", x, dim, job.device)
     check_rows("x", rows, dim, graph.src._rows, "one for each of this rank's source nodes")
     weight = graph.edge_weight
     if edge_weight is not None:
-        weight = check_tensor("edge_weight", edge_weight, mesh.device)
+        weight = check_tensor("edge_weight", edge_weight, job.device)
     if weight is None:
         return rows, dim
     shapes = [graph.src.shape, (*graph.src.shape, *rows.shape[dim + 1 : dim + 2])]

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._kernels import Combine, Term, Ties, kernels_for, plain
 from ..graph import DistGraph
-from ..kernels import Combine, Term, Ties, kernels_for, plain
 
 X, W, G = range(3)
 

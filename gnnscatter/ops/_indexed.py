@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from .._checks import check_choice, check_count, check_index, check_partition, check_rows
-from ..comm._handle import Handle
-from ..control import INPUT_ERRORS, Group, header, operation
-from ..mesh import _mesh
+from .._control import INPUT_ERRORS, Group, header, operation
+from .._engine import _OUT_OF_RANGE, Plan
+from .._job import current_job
+from ..comm import Handle
 from ..partition import Partition
-from ..plan import _OUT_OF_RANGE, Plan
 from ..tensor import DistTensor
 from ._rows import REDUCTIONS, rewrap, rows_back, rows_first, summable, unwrap
 from ._scatter import start_scatter
@@ -45,25 +45,25 @@ def dist_gather(
         >>> gs.dist_gather(x, torch.tensor([2, 0, -1]))
         tensor([30, 10, 0])
     """
-    mesh = _mesh()
-    group = mesh._graph
+    job = current_job()
+    group = job.graph
     try:
-        rows, dim = unwrap("x", x, dim, mesh.device)
+        rows, dim = unwrap("x", x, dim, job.device)
         _check_index("x", rows, dim, index, out_of_range)
         if isinstance(index, Plan):
-            index._check_mesh(mesh)
+            index._check_job(job)
             check_rows("x", rows, dim, index._rows, "as the plan's partition says")
     except INPUT_ERRORS as error:
         group.refuse(error)
     if isinstance(index, Plan):
         plan = index
     else:
-        group.agree(header("dist_gather", index="a tensor", index_dims=index.dim()))
+        group.check_collective(header("dist_gather", index="a tensor", index_dims=index.dim()))
         sizes, entries = map(
-            Partition, zip(*group.share((rows.shape[dim], len(index))), strict=True)
+            Partition, zip(*group.all_gather_json((rows.shape[dim], len(index))), strict=True)
         )
-        if mesh._courier.transport.fetch is not None and index.dim() == 1:
-            y = rows_back(fetch(mesh, rows_first(rows, dim), index, sizes, out_of_range), dim)
+        if job.transports.transport.fetch is not None and index.dim() == 1:
+            y = rows_back(fetch(job, rows_first(rows, dim), index, sizes, out_of_range), dim)
             result = rewrap(x, y, entries, dim)
             return Handle(lambda: result, "dist_gather") if async_op else result
         plan = Plan(index, sizes, out_of_range)
@@ -138,23 +138,23 @@ def planned_entries(
     reduce: str = "sum",
 ) -> tuple[Tensor, int, Plan]:
     """Collective. Check the arguments of an operation that takes a row per entry of an index."""
-    mesh = _mesh()
+    job = current_job()
     try:
-        rows, dim = unwrap("src", src, dim, mesh.device)
+        rows, dim = unwrap("src", src, dim, job.device)
         check_choice("reduce", reduce, REDUCTIONS)
         _check_index("src", rows, dim, index, out_of_range)
         check_rows("src", rows, dim, index.shape[-1], "one for each entry of the index")
         if isinstance(index, Plan):
-            index._check_mesh(mesh)
+            index._check_job(job)
             if dim_size is not None and dim_size not in (index.partition, index.partition.total):
                 raise ValueError(
                     f"dim_size must agree with the plan's {index.partition}, but is {dim_size}; "
                     "omit it"
                 )
             return rows, dim, index
-        partition = _partition_of(dim_size, mesh._graph)
+        partition = _partition_of(dim_size, job.graph)
     except INPUT_ERRORS as error:
-        mesh._graph.refuse(error)
+        job.graph.refuse(error)
     return rows, dim, Plan(index, partition, out_of_range)
 
 

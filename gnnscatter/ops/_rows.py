@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_dim, check_tensor
-from ..kernels import ACCUMULATOR
+from .._kernels import ACCUMULATOR
 from ..partition import Partition
 from ..tensor import DistTensor
 

@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._operator import PLAIN, Finish
-from .._routing import Gather
-from ..control import operation
-from ..kernels import ACCUMULATOR
-from ..plan import Plan
+from .._control import operation
+from .._engine import PLAIN, Epilogue, Gather, Plan
+from .._kernels import ACCUMULATOR
 from ._rows import per_row
 
 
@@ -22,13 +20,13 @@ def start_scatter(op: str, src: Tensor, plan: Plan, reduce: Any) -> Callable[[],
     if reduce == "mean":
         counts = plan._divisor(op, src.dtype)
         if src.is_floating_point():
-            return gather.start(op, src, True, Finish(divisor=counts))
+            return gather.start(op, src, True, Epilogue(divisor=counts))
         sums = gather.start(op, src, True)
         return lambda: sums() // per_row(counts, src)
     if not (src.requires_grad and torch.is_grad_enabled()):
-        return gather.start(op, src, True, Finish(reduce))
-    extremes = gather.start(f"{op} (with a gradient)", src.detach(), True, Finish(reduce))
-    origin = gather.mesh._graph.calls
+        return gather.start(op, src, True, Epilogue(reduce))
+    extremes = gather.start(f"{op} (with a gradient)", src.detach(), True, Epilogue(reduce))
+    origin = gather.job.graph.calls
     return lambda: _Extreme.apply(src, extremes(), gather, origin)
 
 

@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._operator import PLAIN, Finish
-from .._routing import Gather
-from ..control import operation
-from ..kernels import ACCUMULATOR, kernels_for
-from ..mesh import _mesh
+from .._control import operation
+from .._engine import PLAIN, Epilogue, Gather, Plan
+from .._job import current_job
+from .._kernels import ACCUMULATOR, kernels_for
 from ..partition import Partition
-from ..plan import Plan
 from ._indexed import planned_entries
 from ._rows import Rows, per_row, rewrap, rows_back, rows_first
 
@@ -49,7 +47,7 @@ def dist_softmax(
     """
     rows, dim, plan = planned_entries(src, index, dim_size, dim, out_of_range)
     if not rows.is_floating_point():
-        _mesh()._graph.refuse(
+        current_job().graph.refuse(
             TypeError(f"src must be floating point, but is {rows.dtype}; use .float()")
         )
     wide = rows_first(rows, dim, plan._samples).to(ACCUMULATOR[rows.dtype])
@@ -68,8 +66,8 @@ class _Softmax(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, src: Tensor, groups: Gather, op: str) -> Tensor:
-        peaks = groups.apply(op, src, True, Finish("max"))
-        ctx.groups, ctx.origin = groups, groups.mesh._graph.calls
+        peaks = groups.apply(op, src, True, Epilogue("max"))
+        ctx.groups, ctx.origin = groups, groups.job.graph.calls
         y = groups.apply(op, peaks.clamp_(min=torch.finfo(src.dtype).min), False)
         torch.sub(src, y, out=y).exp_()
         # The peak contributes 1, so only a group that is all -inf sums to less.

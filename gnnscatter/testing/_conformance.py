@@ -10,11 +10,11 @@ import time
 import torch
 from torch import Tensor
 
+from .._engine import Plan
 from ..graph import DistGraph
 from ..mesh import Mesh
 from ..ops import dist_aggregate, dist_gather, dist_scatter
 from ..partition import Partition
-from ..plan import Plan
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64)
 _ROW_SHAPES = ((16,), (), (13,), (2, 3), (0,), (70,))

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._job import current_job
+from .._parallel import ShardedParameter
+from .._pyg import is_edge_index, share
 from ..comm import all_reduce
 from ..graph import DistGraph
 from ..launch import spawn
-from ..mesh import Mesh, _mesh
-from ..nn._pyg._layout import share
-from ..nn._pyg._model import is_edge_index
-from ..nn._sharded import ShardedParameter
+from ..mesh import Mesh
 from ..ops import dist_scatter
 from ..tensor import DistTensor
 
@@ -123,7 +123,7 @@ def _check_default_inputs(inputs: tuple) -> None:
 
 def _on_a_graph(model: nn.Module, x: Tensor, edge_index: Tensor, *others: Any) -> Any:
     """The first rank gets twice the nodes, so that no whole output has the shape of rows."""
-    ranks, random = _mesh().graph_size, torch.Generator().manual_seed(0)
+    ranks, random = current_job().graph.size, torch.Generator().manual_seed(0)
     owners = torch.randperm(len(x), generator=random) % (ranks + 1) % ranks
     graph = DistGraph.from_global(edge_index, len(x), partitioner=owners)
 

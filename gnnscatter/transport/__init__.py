@@ -2,7 +2,13 @@
 
 from ._diagnostics import CompiledKernel, Diagnosis, compile_kernels, diagnose
 from ._interface import Outgoing, Route, Transport
+from ._interface import Part as Part
+from ._interface import Unavailable as Unavailable
+from ._registry import BUILT_IN as BUILT_IN
+from ._registry import REGISTERED as REGISTERED
 from ._registry import register_transport
+from ._selector import TransportSelector as TransportSelector
+from ._streams import HomeStream as HomeStream
 
 __all__ = [
     "CompiledKernel",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..kernels.cuda import _compile
+from .._kernels.cuda import _compile
 from . import _requirements
 
 
@@ -38,8 +38,7 @@ def diagnose() -> list[Diagnosis]:
         >>> [d.backend for d in gs.transport.diagnose() if d.device == "cpu" and not d.problems]
         ['shm', 'torch']
     """
-    from ._shm import _FOLDER
-    from ._signals import FUTEX
+    from .shm import _FOLDER, FUTEX
 
     def found(*problems: str | None) -> list[str]:
         return list(filter(None, problems))

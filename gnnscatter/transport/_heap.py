@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..control import Group
+from .._control import Group
 from ._interface import Route, Transport, Unavailable
 
 _SMALLEST = 1 << 16

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..control import Group
+from .._control import Group
 from ..partition import Partition
 
 
@@ -52,14 +52,14 @@ class Route:
 
     @classmethod
     def _negotiate(cls, group: Group, receives: list[int]) -> tuple[Route, Route]:
-        """Collective, after `agree`. The route that delivers `receives`, and its reverse."""
+        """Collective, after `check_collective`. The route for `receives`, and its reverse."""
         asked = zip(receives, accumulate(receives, initial=0), strict=False)
         total = sum(receives)
         sends, lands_at, inboxes = map(
-            list, zip(*group.swap([(*a, total) for a in asked]), strict=True)
+            list, zip(*group.all_to_all_json([(*a, total) for a in asked]), strict=True)
         )
         starts = list(accumulate(sends, initial=0))
-        told = group.swap([(start, starts[-1]) for start in starts[:-1]])
+        told = group.all_to_all_json([(start, starts[-1]) for start in starts[:-1]])
         leaves_from, outboxes = map(list, zip(*told, strict=True))
         return (
             cls(sends, receives, lands_at, leaves_from, max(inboxes), max(outboxes)),

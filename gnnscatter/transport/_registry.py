@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..control import Group
+from .._control import Group
 from ._interface import Transport
 
 BUILT_IN = ("auto", "nvshmem", "shm", "torch")

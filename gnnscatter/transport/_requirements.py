@@ -4,7 +4,7 @@ import importlib
 
 import torch
 
-from ..kernels.cuda import _compile
+from .._kernels.cuda import _compile
 
 
 def _install() -> str:

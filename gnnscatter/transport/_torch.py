@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..kernels import kernels_for
+from .._kernels import kernels_for
 from ._interface import Outgoing, Route, Transport
 
 

@@ -1,0 +1,250 @@
+"""A set of ranks that make the same collective calls, and the check that they do.
+
+Every collective begins with a round of headers, on the hosts. A rank with bad input answers that
+round with `refuse`, so all ranks raise the same error and stay in step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import CollectiveMismatch
+from ._connections import NAP_SECONDS, PeerConnections, name_ranks
+from ._profile import count_sent
+
+INPUT_ERRORS = (IndexError, TypeError, ValueError, NotImplementedError, FileNotFoundError, OSError)
+_NAP = timedelta(seconds=NAP_SECONDS)
+
+
+class Header(NamedTuple):
+    op: str
+    text: str
+    digest: int
+
+
+@functools.lru_cache(maxsize=4096)
+def header(op: str, **fields: object) -> Header:
+    """What must be the same on all ranks in one call. Fields are compared by their `str`."""
+    text = f"{op}({', '.join(f'{name}={value}' for name, value in fields.items())})"
+    digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
+    return Header(op, text, int.from_bytes(digest, signed=True))
+
+
+def report_error(error: Exception, rank: int | None) -> dict[str, str]:
+    """One of the INPUT_ERRORS as JSON, which `reported_error` turns back."""
+    kind = next(kind for kind in INPUT_ERRORS if isinstance(error, kind))
+    where = "" if rank is None else f" (on rank {rank})"
+    return {"error": kind.__name__, "message": str(error)[:2000] + where}
+
+
+def reported_error(report: dict[str, str]) -> Exception:
+    return next(k for k in INPUT_ERRORS if k.__name__ == report["error"])(report["message"])
+
+
+class HeaderChannel(Protocol):
+    """A faster way than the connections to compare headers."""
+
+    def compare(self, call: int, digest: int, origin: int, flags: int, op: str) -> int | None:
+        """Collective. The OR of all ranks' flags, or None if their headers differ."""
+
+
+class Group:
+    """One axis of the mesh. `rank` counts within the group; `ranks` are the global numbers."""
+
+    def __init__(
+        self,
+        name: str,
+        process_group: dist.ProcessGroup,
+        connections: PeerConnections,
+        device: torch.device,
+    ) -> None:
+        self.name, self.process_group, self.connections, self.device = (
+            name,
+            process_group,
+            connections,
+            device,
+        )
+        self.ranks = dist.get_process_group_ranks(process_group)
+        self.rank, self.size = self.ranks.index(connections.rank), len(self.ranks)
+        self.peers = [rank for rank in self.ranks if rank != connections.rank]
+        self.header_channel: HeaderChannel | None = None
+        self.calls = 0
+        self.flags = 0  # the OR of what all ranks passed to the last `check_collective`
+        self.op = "init"
+        # Completes the exchange in flight, if any. The next call runs it first.
+        self.pending: Callable[[], object] | None = None
+        self.transfers: set[object] = set()  # begun on `process_group`, and not seen to end
+
+    def check_collective(self, call: Header, origin: int = 0, flags: int = 0) -> int:
+        """Collective. Check that all ranks make this call, and return its sequence number.
+
+        `origin` is, in a backward, the number of the call that it is the derivative of.
+        `flags` are up to 62 bits that may differ between ranks; `self.flags` gets their OR.
+        """
+        if not self._same(call.op, call.digest, origin, flags):
+            text = f"{call.text} of call {origin}" if origin else call.text
+            self._raise_together({"call": text[:2000]})
+        return self.calls
+
+    def refuse(self, error: Exception, relayed: bool = False) -> NoReturn:
+        """Collective, in place of `check_collective`. Raise `error` on all ranks."""
+        if self.size == 1:
+            raise error
+        self._same("a call with bad input", 0, 0, 0)
+        self._raise_together(report_error(error, None if relayed else self.connections.rank))
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """Raise input errors of the block, which must not communicate, on all ranks."""
+        try:
+            yield
+        except INPUT_ERRORS as error:
+            self.refuse(error)
+
+    def all_to_all_json(self, values: Sequence[Any], patient: bool = False) -> list[Any]:
+        """Collective, after `check_collective`. An all-to-all of small JSON values."""
+        for peer, value in zip(self.ranks, values, strict=True):
+            if peer != self.connections.rank:
+                self.connections.send(peer, self.name, value, self.op)
+        received = self.connections.receive(self.peers, self.name, self.op, patient)
+        received.insert(self.rank, values[self.rank])
+        return received
+
+    def all_gather_json(self, value: Any) -> list[Any]:
+        """Collective, after `check_collective`. An all-gather of a small JSON value."""
+        return self.all_to_all_json([value] * self.size)
+
+    def all_to_all(self, rows: Tensor, sends: Sequence[int], receives: Sequence[int]) -> Tensor:
+        """Collective, after `check_collective`. For set-up data: the heap does not grow."""
+        if self.size == 1:
+            return rows
+        out = rows.new_empty(sum(receives), *rows.shape[1:])
+        count_sent(0, (len(rows) - sends[self.rank]) * rows.nbytes // max(len(rows), 1))
+        work = dist.all_to_all_single(
+            out, rows.contiguous(), list(receives), list(sends), self.process_group, async_op=True
+        )
+        self.finish(work, rows.device)
+        return out
+
+    def finish(self, work: Any, device: torch.device, op: str | None = None) -> None:
+        """Wait, with the deadline, for a collective that was started on `process_group`."""
+        op = op or self.op
+        if device.type == "cuda" and "nccl" in dist.get_backend(self.process_group):
+            work.wait()  # only orders the streams; NCCL's watchdog holds the deadline
+            return
+
+        def nap() -> None:
+            with contextlib.suppress(RuntimeError):  # a real error is raised again below
+                work.wait(_NAP)
+
+        try:
+            self.connections.wait(op, lambda: () if work.is_completed() else self.peers, nap, False)
+        except BaseException:
+            self.transfers.add(work)
+            raise
+        try:
+            work.wait()
+        except RuntimeError as error:
+            self.connections.explain(op, error, self.peers)
+
+    def all_leave_in_order(self, orderly: bool) -> bool:
+        """After `leave`. Whether all ranks have left and say yes; all get the same answer.
+
+        Only a rank that votes yes waits, and by then the others have left and will vote.
+        """
+        connections, peers = self.connections, self.peers
+        orderly = orderly and connections._left.issuperset(peers)
+        for peer in peers:
+            connections.post(peer, "finalize", orderly)
+        votes = [connections._mail[peer, "finalize"] for peer in peers]
+        deadline = time.monotonic() + connections.timeout
+        while orderly and not all(votes):
+            connections._poll(NAP_SECONDS)
+            silent = [peer for peer, vote in zip(peers, votes, strict=True) if not vote]
+            orderly = connections._sockets.keys() >= set(silent) and time.monotonic() < deadline
+        return orderly and all(vote[0] for vote in votes)
+
+    def close(self) -> None:
+        """gloo cannot cancel a collective, and a process group's destructor waits for it.
+
+        So one that a failure has left unfinished is never freed, or the process could not end.
+        """
+        if self.connections.broken() and (self.transfers or self.pending):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.process_group))
+
+    def _same(self, op: str, digest: int, origin: int, flags: int) -> bool:
+        if self.pending is not None:
+            self.pending()
+        self.connections.check(op)
+        self.op = op
+        self.calls += 1
+        if self.size == 1:
+            self.flags = flags
+            return True
+        compare = (self.header_channel or self).compare
+        if (merged := compare(self.calls, digest, origin, flags, op)) is None:
+            return False
+        self.flags = merged
+        return True
+
+    def compare(self, call: int, digest: int, origin: int, flags: int, op: str) -> int | None:
+        """A HeaderChannel over the sockets."""
+        headers = self.all_gather_json([call, digest, origin, flags])
+        if any(theirs[:3] != [call, digest, origin] for theirs in headers):
+            return None
+        return functools.reduce(int.__or__, (theirs[3] for theirs in headers))
+
+    def _raise_together(self, report: dict[str, str]) -> NoReturn:
+        reports = self.all_gather_json(report)
+        for each in reports:
+            if "error" in each:
+                raise reported_error(each)
+        sides: dict[str, list[int]] = {}
+        for rank, each in zip(self.ranks, reports, strict=True):
+            sides.setdefault(each["call"], []).append(rank)
+        lines = [f"  {name_ranks(ranks)}: {call}" for call, ranks in list(sides.items())[:8]]
+        rule = (
+            "Ranks must make the same calls in the same order, with equal types, row shapes and "
+            "requires_grad, and their losses must depend on the same results."
+        )
+        title = f"ranks disagree in call {self.calls} of the {self.name} group:"
+        self.connections.fail(CollectiveMismatch("\n".join([title, *lines, rule])))
+
+
+class World(Group):
+    """All ranks. Headers are compared along each axis in turn.
+
+    So a rank that is here while its graph group is in a gather is a mismatch, not a timeout.
+    """
+
+    def __init__(self, process_group: dist.ProcessGroup, graph: Group, data: Group) -> None:
+        super().__init__("world", process_group, graph.connections, graph.device)
+        self._graph, self._data = graph, data
+
+    def check_collective(self, call: Header, origin: int = 0, flags: int = 0) -> int:
+        try:
+            self._graph.check_collective(call, origin, flags)
+        except INPUT_ERRORS as error:
+            self._data.refuse(error, relayed=True)
+        self._data.check_collective(call, origin, self._graph.flags)
+        self.flags = self._data.flags
+        self.op = call.op
+        self.calls += 1
+        return self.calls
+
+    def refuse(self, error: Exception, relayed: bool = False) -> NoReturn:
+        try:
+            self._graph.refuse(error, relayed)
+        except INPUT_ERRORS as agreed:
+            self._data.refuse(agreed, relayed or self._graph.size > 1)

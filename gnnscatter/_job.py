@@ -1,0 +1,54 @@
+"""What the library itself knows of the running job. Users see it through `gs.Mesh`."""
+
+import contextlib
+import functools
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from ._control import Group, World
+from .transport import TransportSelector
+
+
+class Job:
+    """This rank's groups along each axis of the mesh, and its graph group's transport."""
+
+    def __init__(
+        self,
+        world: World,
+        graph: Group,
+        data: Group,
+        transports: TransportSelector,
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        self.world, self.graph, self.data, self.transports = world, graph, data, transports
+        self.device, self.cleanup = world.device, cleanup
+
+    @functools.cached_property
+    def device_mesh(self) -> DeviceMesh:
+        return DeviceMesh.from_group(
+            [self.data.process_group, self.graph.process_group],
+            self.device.type,
+            torch.arange(self.world.size).view(self.data.size, self.graph.size),
+            mesh_dim_names=("data", "graph"),
+        )
+
+
+_current: Job | None = None
+
+
+def current_job() -> Job:
+    if _current is None:
+        raise RuntimeError("there is no job: call gs.init() first, also for a single process")
+    return _current
+
+
+def has_job() -> bool:
+    return _current is not None
+
+
+def replace_job(job: Job | None) -> Job | None:
+    """Make `job` the current one, and return the one that was."""
+    global _current
+    previous, _current = _current, job
+    return previous

@@ -1,0 +1,32 @@
+"""The kernel interface on the CPU, in Numba."""
+
+from ._dense import dense
+from ._dropout import dropout
+from ._edges import edge_dot, tied_sum
+from ._gather import gather, prepare_gather
+from ._launch import compiled
+from ._llvm import load_acquire, pause, pointer, store_release
+from ._memory import empty, upload
+from ._reduce import prepare_reduce, reduce
+from ._sorting import distinct, find_remote, group
+
+__all__ = [
+    "compiled",
+    "dense",
+    "distinct",
+    "dropout",
+    "edge_dot",
+    "empty",
+    "find_remote",
+    "gather",
+    "group",
+    "load_acquire",
+    "pause",
+    "pointer",
+    "prepare_gather",
+    "prepare_reduce",
+    "reduce",
+    "store_release",
+    "tied_sum",
+    "upload",
+]

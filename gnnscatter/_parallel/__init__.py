@@ -1,0 +1,7 @@
+"""Training one model on all ranks: the loss, and the sums of gradients."""
+
+from ._data_parallel import DataParallel
+from ._loss import mean_loss
+from ._sharded import ShardedParameter, clip_grad_norm_
+
+__all__ = ["DataParallel", "ShardedParameter", "clip_grad_norm_", "mean_loss"]

@@ -1,0 +1,178 @@
+"""Message passing on the fused kernels, which build no row per edge."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .._engine import Plan
+from ..graph import DistGraph
+from ..nn import GCNConv
+from ..ops import dist_aggregate, dist_gather
+from ._layout import Layout, everywhere
+from ._provenance import traced
+from ._tensor import RowShardedTensor, graph_of, outside_the_model, rows_of, split
+
+if TYPE_CHECKING:
+    from ._layers import Override
+
+# PyG's layers whose message is x_j, times the argument named here if that is given.
+_WEIGHTS = (
+    dict.fromkeys(["MessagePassing", "GINConv", "MFConv", "SAGEConv", "SignedConv", "RGCNConv"], "")
+    | dict.fromkeys(["APPNP", "ARMAConv", "ClusterGCNConv", "GatedGraphConv"], "edge_weight")
+    | dict.fromkeys(["GCNConv", "GCN2Conv", "GraphConv", "LGConv", "MixHopConv"], "edge_weight")
+    | dict.fromkeys(["PDNConv", "SGConv", "SimpleConv", "SSGConv", "TAGConv"], "edge_weight")
+    | {"WLConvContinuous": "edge_weight", "ChebConv": "norm"}
+    | {"GATConv": "alpha", "GATv2Conv": "alpha"}
+)
+_REDUCTIONS = {f"{how.title()}Aggregation": how for how in ("sum", "mean", "max", "min")}
+
+
+def _pyg_owner(layer: Any, method: str) -> str | None:
+    """The class of PyG's from which the layer has this method."""
+    function = getattr(layer, method)
+    ours = str(getattr(function, "__module__", "")).startswith("torch_geometric.")
+    return function.__qualname__.partition(".")[0] if ours else None
+
+
+def _reduction(layer: Any) -> str | None:
+    """How the layer combines messages, if it does nothing else with them and nobody watches."""
+    steps = ("propagate", "message", "aggregate")
+    hooks = [f"_{step}_forward{when}_hooks" for step in steps for when in ("", "_pre")]
+    if (
+        layer.explain
+        or any(getattr(layer, name) for name in hooks)
+        or _pyg_owner(layer, "message") not in _WEIGHTS
+        or {_pyg_owner(layer, "aggregate"), _pyg_owner(layer, "update")} != {"MessagePassing"}
+        or not str(type(layer).propagate.__module__).endswith(
+            ("_propagate", "conv.message_passing")
+        )
+    ):
+        return None
+    return _REDUCTIONS.get(_pyg_owner(layer.aggr_module, "forward") or "") if layer.aggr else None
+
+
+def gcn_forward(call: Override, x: Any, edge_index: Any, edge_weight: Any = None) -> Tensor:
+    """PyG's GCNConv on gs.nn.GCNConv's path, which keeps the normalisation with the graph."""
+    layer: Any = call.module
+    graph = graph_of(edge_index)
+    if (
+        graph is None
+        or not isinstance(x, RowShardedTensor)
+        or x.axis != x.dim() - 2
+        or (layer.flow, layer.node_dim, _reduction(layer)) != ("source_to_target", -2, "sum")
+        or layer._cached_edge_index is not None
+        or (layer.cached and edge_weight is not None)  # PyG would keep the first call's weights
+        or (edge_weight is None and graph.edge_weight is not None)
+        or (edge_weight is not None and (edge_weight.dim(), edge_weight.dtype) != (1, x.dtype))
+        # PyG also gives a gradient to the weight of a self loop that a later one replaces.
+        or (edge_weight is not None and edge_weight.requires_grad)
+        or not all(x.rows.same(end) for end in edge_index.rows.ends)
+        or graph._sources is not graph._targets
+    ):
+        return call.original(x, edge_index, edge_weight)
+    weight = None if edge_weight is None else rows_of(edge_weight, edge_index.rows, 0)
+    x = layer.lin(x)
+    with outside_the_model():
+        if weight is not None and graph.edge_weight is not None:
+            own = _known_equal(weight, graph.edge_weight)
+            weight = None if everywhere("comparing weights", own) else weight
+        y = GCNConv._propagate(layer, x.local, x.axis, graph, weight, None)
+        return split(y if layer.bias is None else y + layer.bias, x.rows, x.axis)
+
+
+def _known_equal(weight: Tensor, own: Tensor) -> bool:
+    """Whether `weight` is what the graph's kept normalisation was computed from.
+
+    On a GPU, reading the values would stall the host, so only the same memory counts.
+    """
+    changed = not own.is_inference() and own._version
+    if changed or (weight.dtype, weight.device) != (own.dtype, own.device):
+        return False
+    same = (weight.data_ptr(), weight.stride()) == (own.data_ptr(), own.stride())
+    return same or not len(own) or (own.device.type == "cpu" and torch.equal(weight, own))
+
+
+def propagate(call: Override, edge_index: Any, *args: Any, **kwargs: Any) -> Any:
+    layer: Any = call.module
+    if not isinstance(edge_index, RowShardedTensor):
+        return call.original(edge_index, *args, **kwargs)
+    out = None if args else _aggregate(layer, edge_index, kwargs)
+    if out is None:
+        out = call.original(edge_index, *args, **kwargs)
+    if (
+        isinstance(out, RowShardedTensor)
+        and graph_of(edge_index)
+        and layer.flow == "source_to_target"
+    ):
+        # Told no size, PyG shapes the result like the senders; as many receivers may lie otherwise.
+        to, senders = edge_index.rows.ends
+        if out.rows is senders and senders is not to and senders.total == to.total:
+            return split(rows_of(out, to, out.axis), to, out.axis)
+    return out
+
+
+def _aggregate(layer: Any, edge_index: RowShardedTensor, kwargs: dict[str, Any]) -> Tensor | None:
+    """The result of `propagate`, or None if the kernels don't cover it."""
+    if (reduce := _reduction(layer)) is None or kwargs.get("edge_type_ptr") is not None:
+        return None
+    j, i = (0, 1) if layer.flow == "source_to_target" else (1, 0)
+    pair, size = kwargs.get("x"), kwargs.get("size") or (None, None)
+    x, like = (pair[j], pair[i]) if isinstance(pair, tuple | list) else (pair, None)
+    if j and isinstance(pair, tuple | list) and like is not x:  # PyG reads such a pair in two ways
+        return None
+    name = _WEIGHTS[_pyg_owner(layer, "message") or ""]
+    weight, edges = kwargs.get(name), edge_index.rows
+    if (
+        not (
+            isinstance(x, RowShardedTensor)
+            and x.is_floating_point()
+            and x.axis == layer.node_dim % x.dim()
+        )
+        or (edge_index.axis, edge_index.shape[0], edge_index.dim()) != (1, 2, 2)
+        or size[j] not in (None, x.rows.total)
+    ):
+        return None
+    if weight is not None:
+        heads = x.shape[1:2] if name == "alpha" else ()
+        if weight.shape != (edges.total, *heads) or x.dim() - x.axis != 2 + len(heads):
+            return None
+        weight = rows_of(weight, edges, 0)
+    target: Layout | None
+    if isinstance(like, RowShardedTensor) and like.axis == layer.node_dim % like.dim():
+        target = like.rows
+    elif like is None:
+        target = x.rows if size[i] in (None, x.rows.total) else edges.end_with(size[i] or 0)
+    else:
+        return None
+    if target is None or size[i] not in (None, target.total):
+        return None
+    graph = graph_of(edge_index)
+    with outside_the_model():
+        if graph is None or j or not (x.rows.same(edges.ends[1]) and target.same(edges.ends[0])):
+            ends = traced(Tensor.flip, edge_index.local, 0) if j else edge_index.local
+            graph, order = _derived(edges, ends, x.rows, target)
+            weight = None if weight is None else dist_gather(weight, order)
+        if weight is None and (graph.edge_weight is not None or graph is not edge_index.graph):
+            # Neither the graph's own weights, nor the planning that pays only for a lasting graph.
+            weight = x.local.new_ones(len(graph.edge_ids))
+        rows = x.local if weight is None else x.local.to(torch.result_type(x.local, weight))
+        y = dist_aggregate(rows, graph, weight, dim=x.axis, reduce=reduce)
+        return split(y, target, x.axis)
+
+
+def _derived(
+    edges: Layout, ends: Tensor, sources: Layout, target: Layout
+) -> tuple[DistGraph, Plan]:
+    """Collective. A graph of the edges that the model made, and the plan for their weights."""
+    ends = traced(Tensor.to, ends, edges.ids.device, torch.int64)
+
+    def build() -> tuple[DistGraph, Plan]:
+        numbers = torch.stack([sources.numbers(ends[0]), target.numbers(ends[1])])
+        sides = (sources.partition, target.partition)
+        graph = DistGraph(numbers, (sources.total, target.total), None, sides)
+        return graph, Plan(graph.edge_ids, edges.partition)
+
+    return edges.remember(("a graph", sources, target), ends, build)

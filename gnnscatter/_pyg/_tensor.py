@@ -1,0 +1,307 @@
+"""A tensor that holds this rank's rows and behaves as the whole, and how its rules are found."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .._engine import Plan
+from .._job import current_job
+from .._parallel import ShardedParameter
+from ..graph import DistGraph
+from ..nn import recomputing
+from ..ops import dist_gather
+from ._layout import Layout
+from ._provenance import pass_on
+
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+ALWAYS: dict[str, Rule] = {}  # asked also when no argument is split; may return None
+_SAME_ON_ALL_SHARDS = ("device", "dtype", "requires_grad", "__hash__")
+_thread = threading.local()
+
+
+class Count(int):
+    """The size of a split dimension. A tensor made with this size is split in the same way."""
+
+    layout: Layout
+
+    def __reduce__(self) -> tuple:
+        return int, (int(self),)
+
+
+class RowShardedTensor(Tensor):
+    """To autograd and the kernels this is `local`; to Python it is the tensor of all ranks' rows.
+
+    A plain tensor that meets one is taken to be whole, and equal on all ranks.
+    """
+
+    rows: Layout
+    axis: int
+    graph: DistGraph | None = None  # if this is a graph's edge_index
+
+    @property
+    def local(self) -> Tensor:
+        with torch._C.DisableTorchFunction():
+            local = self.as_subclass(Tensor)
+        pass_on(self, local)
+        return local
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not getattr(_thread, "ruling", False):
+            _resume_in_backward()
+        return _dispatch(func, True, args, kwargs or {})
+
+
+class Splitting(TorchFunctionMode):
+    """Lets the rules see calls such as `torch.zeros(x.size(0))`, which have no tensor argument."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # `types` misses the arguments that torch reads as data, such as that of `torch.tensor`.
+        values = (*args, *(kwargs or {}).values())
+        if _holds(values, ShardedParameter) and name_of(func) not in _SAME_ON_ALL_SHARDS:
+            refuse("a ShardedParameter that is not an argument of the model")
+        return _dispatch(
+            func, RowShardedTensor in types or _holds(values, RowShardedTensor), args, kwargs or {}
+        )
+
+
+def _holds(values: tuple | list, kind: type) -> bool:
+    for value in values:
+        if _holds(value, kind) if isinstance(value, tuple | list) else isinstance(value, kind):
+            return True
+    return False
+
+
+def splitting() -> bool:
+    """Whether the caller is code of a parallelized model."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(isinstance(mode, Splitting) for mode in modes)
+
+
+def replaying_views() -> contextlib.AbstractContextManager:
+    """Else a view that is changed in place has no second derivative on a rank without rows."""
+    return torch.autograd._force_original_view_tracking(True)
+
+
+def _resume_in_backward() -> None:
+    """Checkpointing repeats model code in the backward. The engine drops the modes afterwards."""
+    if recomputing() and not splitting():
+        Splitting().__enter__()
+        replaying_views().__enter__()
+
+
+def _dispatch(func: Any, splits: bool, args: tuple, kwargs: dict) -> Any:
+    name = name_of(func)
+    if not splits and name not in ALWAYS:
+        return func(*args, **kwargs)
+    was, _thread.ruling = getattr(_thread, "ruling", False), True
+    try:
+        if name in ALWAYS and (made := ALWAYS[name](func, *args, **kwargs)) is not None:
+            return made
+        if not splits:
+            return func(*args, **kwargs)
+        if not was and not torch._C._is_fwd_grad_enabled():
+            _check_autograd_function()
+        if kwargs.get("out") is not None:
+            refuse(f"{name} with out=")
+        if (found := RULES.get(name)) is None:
+            if not _is_pointwise(name):
+                refuse(name)
+            found = RULES["add"]
+        if "axis" in kwargs:  # torch also takes NumPy's names
+            kwargs["dim"] = kwargs.pop("axis")
+        if "keepdims" in kwargs:
+            kwargs["keepdim"] = kwargs.pop("keepdims")
+        if not args and "input" in kwargs:
+            args = (kwargs.pop("input"),)
+        return _apply(found, func, args, kwargs)
+    finally:
+        _thread.ruling = was
+
+
+def _apply(found: Rule, func: Any, args: tuple, kwargs: dict) -> Any:
+    try:
+        return found(func, *args, **kwargs)
+    except TypeError:
+        try:
+            inspect.signature(found).bind(func, *args, **kwargs)
+        except TypeError:
+            refuse(f"{name_of(func)} with these arguments (try passing its tensors by position)")
+        raise
+
+
+def name_of(func: Any) -> str:
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__"):
+        return ("set " if name == "__set__" else "") + func.__self__.__name__
+    return "autograd.grad" if func is torch.autograd.grad else name.removeprefix("special_")
+
+
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    if name.removesuffix("_") == "leaky_relu":  # torch 2.11 doesn't tag it
+        return True
+    op = getattr(torch.ops.aten, name.removesuffix("_"), None)
+    overloads = op.overloads() if isinstance(op, torch._ops.OpOverloadPacket) else ()
+    return any(torch.Tag.pointwise in getattr(op, overload).tags for overload in overloads)
+
+
+def rule(names: str, table: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
+    """Register `function(func, *args, **kwargs)` for the torch functions of these names."""
+
+    def register(function: Rule) -> Rule:
+        table.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def _frames() -> Iterator[Any]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+def _check_autograd_function() -> None:
+    """A user's `backward` would get local gradients, yet read them as whole."""
+    for frame in _frames():
+        if frame.f_code is torch.autograd.Function.apply.__func__.__code__:  # type: ignore[attr-defined]
+            function = frame.f_locals["cls"]
+            if not function.__module__.startswith("torch."):
+                refuse(f"the autograd.Function {function.__name__}")
+            return
+
+
+def refuse(what: str) -> NoReturn:
+    """All ranks run the same code on the same shapes, so all of them arrive here."""
+    owners = (frame.f_locals.get("self") for frame in _frames())
+    names = dict.fromkeys(type(owner).__name__ for owner in owners if isinstance(owner, nn.Module))
+    raise NotImplementedError(
+        f"{' in '.join(names) or 'this code'} uses {what}, which gs.parallelize cannot compute "
+        "exactly on rows that are spread over ranks; move that step out of the parallelized "
+        "module, where it can be written with gs.dist_gather and gs.dist_scatter"
+    )
+
+
+def split(local: Tensor, rows: Layout, axis: int) -> RowShardedTensor:
+    with torch._C.DisableTorchFunction():
+        result = local.as_subclass(RowShardedTensor)
+    result.rows, result.axis = rows, axis
+    pass_on(local, result)
+    return result
+
+
+def split_all(results: Any, rows: Layout, axis: int) -> Any:
+    return tree_map_only(Tensor, lambda local: split(local, rows, axis), results)
+
+
+def splits_in(*values: Any) -> list[RowShardedTensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, RowShardedTensor)]
+
+
+def shape_of(x: Tensor) -> torch.Size:
+    if not isinstance(x, RowShardedTensor):
+        return x.shape
+    count = Count(x.rows.total)
+    count.layout = x.rows
+    with torch._C.DisableTorchFunction():
+        return torch.Size(replaced(x.shape, x.axis, count))
+
+
+def replaced(values: Any, place: int, value: Any) -> list:
+    return [*values[:place], value, *values[place + 1 :]]
+
+
+def graph_of(edge_index: object) -> DistGraph | None:
+    """The graph, if this is its edge_index and has not been changed."""
+    return (
+        edge_index.graph
+        if isinstance(edge_index, RowShardedTensor) and edge_index.graph and not edge_index._version
+        else None
+    )
+
+
+def on_mesh(collective: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Collectives need the mesh's device, but a model on a GPU may also make host tensors."""
+    return collective(x.to(current_job().device), *args, **kwargs).to(x.device)
+
+
+def whole(x: Any) -> Any:
+    """Collective, if `x` is split. All rows on every rank."""
+    if not isinstance(x, RowShardedTensor):
+        return x
+    return rows_at(x, torch.arange(x.rows.total, device=x.rows.ids.device))
+
+
+def rows_at(x: RowShardedTensor, positions: Tensor) -> Tensor:
+    """Collective."""
+    numbers = x.rows.numbers(positions.to(x.rows.ids.device).long())
+    return on_mesh(dist_gather, x.local, Plan(numbers, x.rows.partition), dim=x.axis)
+
+
+def rows_of(x: Tensor, rows: Layout, axis: int) -> Tensor:
+    """Collective. The part of `x`, whole or split in any way, that `rows` gives this rank."""
+    if (size := shape_of(x)[axis]) != rows.total:
+        raise RuntimeError(
+            f"a tensor of the shape {list(shape_of(x))} meets one with {rows.total} rows in all, "
+            f"but has {size} in dimension {axis}; inside a parallelized model sizes are global"
+        )
+    if not isinstance(x, RowShardedTensor):
+        if x.layout is not torch.strided:
+            refuse("a sparse tensor")
+        if x.stride(axis) == 0:
+            return x.narrow(axis, 0, len(rows.ids))
+        return x.index_select(axis, rows.ids.to(x.device))
+    if x.axis != axis:
+        refuse("a result for every pair of rows")
+    if rows.same(x.rows):
+        return x.local
+    return on_mesh(dist_gather, x.local, rows.plan(rows.ids, x.rows), dim=axis)
+
+
+def broadcast_to_rows(x: Tensor, rows: Layout, from_end: int) -> Tensor:
+    """Collective. `rows_of` for an operand that may be broadcast along the rows."""
+    shape = shape_of(x)
+    if isinstance(x, RowShardedTensor) and x.rows.total == 1 and x.axis != len(shape) + from_end:
+        x = whole(x)
+    if len(shape) < -from_end or (shape[from_end] == 1 and rows.total != 1):
+        if isinstance(x, RowShardedTensor) and x.rows.total != 1:
+            refuse("a result for every pair of rows")
+        return whole(x)
+    return rows_of(x, rows, len(shape) + from_end)
+
+
+@contextlib.contextmanager
+def outside_the_model() -> Iterator[None]:
+    """For code that works on local rows, and is not called through a rule."""
+    was, _thread.ruling = getattr(_thread, "ruling", False), True
+    try:
+        with torch._C.DisableTorchFunction():
+            yield
+    finally:
+        _thread.ruling = was
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw random numbers from this seed, and leave torch's generators as they were."""
+    device = current_job().device
+    cards = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(cards):
+        for generator in (
+            torch.default_generator,
+            *(torch.cuda.default_generators[c] for c in cards),
+        ):
+            generator.manual_seed(seed)
+        yield

@@ -1,0 +1,84 @@
+"""METIS graph files: a line of neighbours per node, numbered from 1."""
+
+from __future__ import annotations
+
+from itertools import chain
+
+import numpy as np
+import pandas as pd
+import torch
+
+from .._data import GraphData, check_size, lacks_reverse
+from ._text import COMMENTS, Text, float_dtype, joined, joined_edges, read_counts, uncommented
+
+_FORMATS = (0, 1, 10, 11, 100, 101, 110, 111)
+
+
+def read_metis(text: Text) -> GraphData:
+    nodes, pairs, *options = read_counts(text, ("nodes", "edges", "fmt", "ncon"), 2)
+    fmt, constraints, size_line = *[*options, 0, 0][:2], text.number
+    check_size(text.where(), nodes, 2 * pairs)
+    if fmt not in _FORMATS or constraints >= 2**31:
+        raise text.error(
+            f"fmt must be up to three digits 0 or 1, and ncon a count of node weights, but they "
+            f"are {fmt} and {constraints}; correct them, or end the name of an edge list in .txt"
+        )
+    # A line begins with the node's size and weights, which a graph has no place for.
+    skipped, step = fmt // 100 + fmt // 10 % 10 * max(constraints, 1), 1 + fmt % 10
+    blocks, weights, node_lines, found = [], [], [], 0
+    for first, block in text.blocks():
+        rows = {
+            number: (uncommented(line) if "%" in line or "#" in line else line).split()
+            for number, line in enumerate(block.split("\n")[:-1], first)
+            if not line.lstrip().startswith(COMMENTS)
+        }
+        lines, lengths = np.fromiter(rows, np.int64), np.fromiter(map(len, rows.values()), np.int64)
+        room = nodes - found
+        if lengths[room:].any():
+            raise text.error(
+                f"line {size_line} declares {nodes:,} nodes, but there are more lines; correct the "
+                "count, and note that an empty line is a node without neighbours",
+                lines[room:][np.flatnonzero(lengths[room:])[0]],
+            )
+        lines, lengths = lines[:room], lengths[:room]
+        if (wrong := (lengths < skipped) | ((lengths - skipped) % step != 0)).any():
+            raise text.error(
+                f"with fmt {fmt:03}, a line must have {skipped} numbers for the node and {step} "
+                f"for each neighbour, but has {lengths[wrong.argmax()]}; correct it or fmt",
+                lines[wrong.argmax()],
+            )
+        listed = list(chain.from_iterable(row[skipped:] for row in rows.values()))
+        fields = pd.Series(listed, lines.repeat(lengths - skipped), object)
+        fix = f"count from 1, and check the size on line {size_line}"
+        targets = text.integers(fields.iloc[::step], "a neighbour", 1, nodes, fix) - 1
+        sources = np.arange(found, found + len(lines)).repeat((lengths - skipped) // step)
+        blocks.append([sources, targets])
+        if step == 2:
+            weights.append(text.reals(fields.iloc[1::2], "an edge's weight"))
+        node_lines.append(lines)
+        found += len(lines)
+
+    edges = joined_edges(blocks)
+    count, loops = edges.shape[1], int((edges[0] == edges[1]).sum())
+    complete = 2 * pairs in (count, count + loops)
+    # Editors drop the last line's end, and with it the empty line of a last, isolated node.
+    if found < nodes - complete:
+        raise text.error(
+            f"line {size_line} declares {nodes:,} nodes, but the file ends after {found:,}; copy "
+            "it again, and keep an empty line for each node without neighbours"
+        )
+    if (lone := lacks_reverse(edges, nodes)).any():
+        u, v = edges[:, lone.argmax()]
+        raise text.error(
+            f"an edge must be listed at both ends, but node {u + 1} lists {v + 1} and not the "
+            "reverse; add it, or write a directed graph as an edge list",
+            joined(node_lines)[u],
+        )
+    if not complete:
+        raise text.error(
+            f"{pairs:,} edges are declared, which makes {2 * pairs:,} neighbours, but the file "
+            f"lists {count:,}; count each edge once, and check fmt",
+            size_line,
+        )
+    weight = torch.from_numpy(joined(weights, float_dtype())) if step == 2 else None
+    return GraphData(torch.from_numpy(edges), nodes, weight)

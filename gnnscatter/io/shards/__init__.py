@@ -1,0 +1,7 @@
+"""A graph that is partitioned ahead of the job, as a folder with a file per rank."""
+
+from ._load import Shard, load_shard
+from ._manifest import is_sharded, sync
+from ._write import ShardSummary, write_shards
+
+__all__ = ["Shard", "ShardSummary", "is_sharded", "load_shard", "sync", "write_shards"]

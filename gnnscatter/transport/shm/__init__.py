@@ -1,0 +1,6 @@
+"""A symmetric heap in the shared memory of one Linux host."""
+
+from ._signals import FUTEX
+from ._transport import _FOLDER, ShmTransport
+
+__all__ = ["FUTEX", "_FOLDER", "ShmTransport"]

@@ -1,0 +1,145 @@
+"""A symmetric heap in the shared memory of one Linux host."""
+
+import contextlib
+import math
+import mmap
+import os
+import secrets
+import shutil
+import sys
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from ..._control import Group
+from .._heap import HeapTransport, rows_in
+from .._interface import Outgoing, Route, Unavailable
+from ._signals import FUTEX, ROWS, SLOT_BYTES, ShmSignals
+
+_FOLDER = "/dev/shm"
+_FIX = 'Or use backend="torch", which needs no shared memory.'
+
+
+class ShmTransport(HeapTransport):
+    """One file holds the group's signals and then each rank's window.
+
+    The file has a name only while the ranks open it, and is empty until then. It grows through the
+    open descriptors, so no later failure can leave anything behind.
+    """
+
+    overlaps = False  # the sender's own core moves the rows
+
+    def __init__(self, group: Group, spin: bool) -> None:
+        super().__init__(group)
+        self._file = _open_together(group)
+        self._front = -(-group.size * SLOT_BYTES // mmap.PAGESIZE) * mmap.PAGESIZE
+        try:
+            self._allocate(0, self._front, self._front, 0)
+        except BaseException:
+            os.close(self._file)
+            raise
+        front = mmap.mmap(self._file, self._front)
+        address = torch.frombuffer(front, dtype=torch.uint8).data_ptr()
+        group.header_channel = self._signals = ShmSignals(
+            group, memoryview(front).cast("q"), address, spin
+        )
+        self._windows = torch.empty(group.size, 0, dtype=torch.uint8)
+        self._inbox = self._windows
+        self._exchanges = 0
+
+    def start(self, route: Route, outgoing: Outgoing) -> None:
+        dtype, shape, write = outgoing
+        self._inbox, places = self._layout(route, dtype, shape)
+        for place, first in places:
+            write(place, first)
+        self._exchanges += 1
+        self._signals.post(ROWS, self._exchanges)
+
+    def wait(self) -> Tensor:
+        self._signals.meet(ROWS, self._exchanges, 0, 0, 0, False, self.group.op)
+        return self._inbox
+
+    def signal_and_wait(self) -> None:
+        """The rest of an exchange, for a caller that has filled the peers' inboxes itself."""
+        self._exchanges += 1
+        self._signals.meet(ROWS, self._exchanges, 0, 0, 0, True, self.group.op)
+
+    def close(self) -> None:
+        self.group.header_channel = None
+        self._layouts.clear()
+        del self._windows, self._inbox, self._signals
+        os.close(self._file)
+
+    def _lay_out(
+        self, route: Route, dtype: torch.dtype, shape: tuple[int, ...]
+    ) -> tuple[Tensor, list[tuple[Tensor, int]]]:
+        """This rank's inbox, and for each receiver its place and its first row of the outbox."""
+        self._reserve(route.largest_inbox * dtype.itemsize * math.prod(shape))
+        rank, windows, sends = self.group.rank, self._windows, route.sends
+        firsts = list(accumulate(sends, initial=0))
+        # Starting at the next rank, so that senders don't all write to one peer.
+        peers = [*range(rank + 1, len(sends)), *range(rank)]
+        places = [
+            (rows_in(windows[peer], route.lands_at[peer], sends[peer], dtype, shape), firsts[peer])
+            for peer in peers
+            if sends[peer]
+        ]
+        return rows_in(windows[rank], 0, route.inbox_rows, dtype, shape), places
+
+    def _resize(self, capacity: int) -> None:
+        size, front = self.group.size, self._front
+        total, old = front + size * capacity, front + size * self.capacity
+        self._allocate(front + self.group.rank * capacity, capacity, total, old)
+        memory = mmap.mmap(self._file, size * capacity, offset=front)
+        self._windows = torch.frombuffer(memory, dtype=torch.uint8).view(size, capacity)
+
+    def _allocate(self, offset: int, length: int, total: int, old: int) -> None:
+        """Collective. Reserve real pages: touching one that a full tmpfs lacks is a SIGBUS."""
+        problem = None
+        try:
+            os.posix_fallocate(self._file, offset, length)
+        except OSError as error:
+            problem = error.strerror
+        if problem := next(filter(None, self.group.all_gather_json(problem)), None):
+            if self.group.rank == 0:
+                os.ftruncate(self._file, old)
+            self.group.all_gather_json(None)  # nobody allocates again before that is undone
+            raise Unavailable(
+                f"the shm backend needs {total / 2**20:.1f} MiB in {_FOLDER}, which holds "
+                f"{shutil.disk_usage(_FOLDER).total / 2**20:.1f} MiB in all: {problem}. "
+                f"Enlarge it (in Docker: --shm-size={total // 2**29 + 1}g). {_FIX}"
+            )
+
+
+def _open_together(group: Group) -> int:
+    """Collective. Ranks are on one host if, and only if, all can open the first one's file."""
+    path = group.all_gather_json(f"{_FOLDER}/gnnscatter-{secrets.token_hex(12)}")[0]
+    file, problem = -1, None
+    try:
+        for turn in (group.rank == 0, group.rank > 0):
+            if turn and (group.device.type != "cpu" or sys.platform != "linux" or not FUTEX):
+                problem = (
+                    f"rank {group.connections.rank} runs on {group.device.type}, {sys.platform}"
+                )
+            elif turn:
+                create = os.O_CREAT | os.O_EXCL if group.rank == 0 else 0
+                try:
+                    file = os.open(path, os.O_RDWR | create, 0o600)
+                except OSError as error:
+                    problem = (
+                        f"rank {group.connections.rank} cannot open its file: {error.strerror}"
+                    )
+            if found := next(filter(None, group.all_gather_json(problem)), None):
+                raise Unavailable(
+                    f"the shm backend needs CPU ranks on one Linux host that share {_FOLDER}, but "
+                    f"{found}. Choose graph_parallel so that a graph group fits on a host. {_FIX}"
+                )
+    except BaseException:
+        if file >= 0:
+            os.close(file)
+        raise
+    finally:
+        with contextlib.suppress(OSError):  # every rank tries, in case the first has died
+            os.unlink(path)
+    return file
