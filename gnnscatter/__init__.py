@@ -3,7 +3,7 @@
 The public API is what this module and the subpackages that it names list in `__all__`.
 """
 
-from . import comm, io, nn, testing, transport
+from . import comm, io, nn, ops, testing, transport
 from ._checkpoint import load, save
 from ._engine import Plan
 from ._parallel import DataParallel, mean_loss
@@ -12,7 +12,7 @@ from .errors import CollectiveMismatch, RankFailure
 from .graph import DistGraph
 from .io import read_graph
 from .launch import spawn
-from .mesh import Mesh, init, profile, shutdown
+from .mesh import Mesh, current_mesh, init, profile, shutdown
 from .ops import dist_aggregate, dist_gather, dist_scatter, dist_softmax
 from .partition import Partition
 from .tensor import DistTensor
@@ -27,6 +27,7 @@ __all__ = [
     "Plan",
     "RankFailure",
     "comm",
+    "current_mesh",
     "dist_aggregate",
     "dist_gather",
     "dist_scatter",
@@ -36,6 +37,7 @@ __all__ = [
     "load",
     "mean_loss",
     "nn",
+    "ops",
     "parallelize",
     "profile",
     "read_graph",

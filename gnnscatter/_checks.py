@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ._compat import in_forward_mode
 from ._control import Group
 from .partition import Partition
 
@@ -16,13 +17,16 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, but is {value!r}")
 
 
-def check_tensor(name: str, value: object, device: torch.device | None = None) -> Tensor:
+def check_tensor(
+    name: str, value: object, device: torch.device | None = None, *, dual: bool = False
+) -> Tensor:
+    """`dual` allows a forward-mode tangent, which other callers would silently drop."""
     if not isinstance(value, Tensor) or value.layout is not torch.strided:
         kind = value.layout if isinstance(value, Tensor) else type(value).__name__
         raise TypeError(f"{name} must be a dense tensor, but is a {kind}; convert it to one")
     if type(value) is not Tensor and hasattr(value, "placements"):
         raise TypeError(f"{name} must be local, but is a DTensor; use gs.DistTensor.from_dtensor")
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+    if not dual and in_forward_mode() and forward_ad.unpack_dual(value).tangent is not None:
         raise NotImplementedError(f"{name} has a forward-mode tangent; use reverse-mode autograd")
     if device is not None and value.device != device:
         raise ValueError(
@@ -53,9 +57,9 @@ def check_range(name: str, index: Tensor, low: int, high: int, fix: str) -> None
 
 
 def check_count(name: str, value: object) -> int:
-    if not hasattr(value, "__index__") or isinstance(value, bool):
+    if not (isinstance(value, int) or hasattr(value, "__index__")) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, but is {value!r}")
-    if (count := operator.index(value)) < 0:
+    if (count := value if type(value) is int else operator.index(value)) < 0:
         raise ValueError(f"{name} must be 0 or more, but is {count}")
     return count
 
@@ -84,8 +88,17 @@ def check_partition(partition: object, group: Group) -> Partition:
     return partition
 
 
+def differ(size: int, other: int) -> bool:
+    """False also where the compiler cannot know. Operators check such sizes when they run."""
+    if not torch.compiler.is_compiling():
+        return size != other
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(size != other)
+
+
 def check_rows(name: str, tensor: Tensor, dim: int, rows: int, why: str) -> None:
-    if tensor.shape[dim] != rows:
+    if differ(tensor.shape[dim], rows):
         raise ValueError(
             f"{name} must have {rows} rows in dimension {dim}, {why}, but has the shape "
             f"{list(tensor.shape)}; pass this rank's rows only, or set dim"

@@ -23,6 +23,7 @@ class Job:
     ) -> None:
         self.world, self.graph, self.data, self.transports = world, graph, data, transports
         self.device, self.cleanup = world.device, cleanup
+        self.groups = {"graph": graph, "data": data, "world": world}
 
     @functools.cached_property
     def device_mesh(self) -> DeviceMesh:

@@ -32,7 +32,7 @@ from ._job import Job, current_job, has_job, replace_job
 from .errors import CollectiveMismatch
 from .transport import BUILT_IN, REGISTERED, TransportSelector, Unavailable
 
-__all__ = ["Mesh", "init", "profile", "shutdown"]
+__all__ = ["Mesh", "current_mesh", "init", "profile", "shutdown"]
 
 _START_SECONDS = 60.0  # a short timeout must still leave the slowest rank time to import torch
 _WITH_NCCL = "cpu:gloo,cuda:nccl"
@@ -151,6 +151,11 @@ def init(
             raise RuntimeError(refusal)
         connections.timeout = timeout  # only now: a transport may have had to compile
         replace_job(Job(world, graph, data, transports, cleanup.pop_all()))
+    return Mesh(current_job())
+
+
+def current_mesh() -> Mesh:
+    """This rank's place in the job, as `init` returned it. Not collective."""
     return Mesh(current_job())
 
 

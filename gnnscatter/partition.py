@@ -6,6 +6,9 @@ import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any
+
+import torch
 
 __all__ = ["Partition"]
 
@@ -27,24 +30,31 @@ class Partition:
 
     def __init__(self, sizes: Iterable[int]) -> None:
         try:
-            counts = tuple(map(operator.index, sizes))
+            # A compiled function may know its sizes only when it runs. The plan checks them then.
+            traced = torch.compiler.is_compiling()
+            counts = tuple(sizes if traced else map(operator.index, sizes))
         except TypeError:
             raise TypeError(f"sizes must be integers, one per rank, but are {sizes!r}") from None
-        if not counts or min(counts) < 0:
+        if not traced and (not counts or min(counts) < 0):
             raise ValueError(f"sizes must give each rank 0 or more rows, but are {list(counts)}")
         object.__setattr__(self, "sizes", counts)
-        object.__setattr__(self, "offsets", tuple(accumulate(counts, initial=0)))
+        object.__setattr__(self, "offsets", (0, *accumulate(counts)))
         object.__setattr__(self, "total", sum(counts))
-
-    def _of_rows(self, ids: object) -> Partition:
-        """A copy that knows its rows' ids. This one may serve other graphs."""
-        copy = Partition(self.sizes)
-        object.__setattr__(copy, "_row_ids", ids)
-        return copy
 
     @classmethod
     def even(cls, total: int, parts: int) -> Partition:
         """Equal ranges; the first `total % parts` get one row more. Not collective."""
         if total < 0 or parts < 1:
             raise ValueError(f"need total >= 0 and parts >= 1, but got {total} and {parts}")
-        return cls(total // parts + (part < total % parts) for part in range(parts))
+        return cls((total + parts - 1 - part) // parts for part in range(parts))
+
+
+def with_row_ids(partition: Partition, ids: Any) -> Partition:
+    """A copy that knows the caller's numbers of this rank's rows."""
+    copy = Partition(partition.sizes)
+    object.__setattr__(copy, "_row_ids", ids)
+    return copy
+
+
+def row_ids_of(partition: Partition) -> Any:
+    return partition._row_ids

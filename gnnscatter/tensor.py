@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._checks import check_dim, check_partition, check_rows, check_tensor
 from ._control import header, operation
-from ._engine import Plan
+from ._engine import Call, Plan, checking, gather, planned
 from ._job import current_job
 from .partition import Partition
 
@@ -33,15 +33,13 @@ class DistTensor:
 
     def __init__(self, local: Tensor, partition: Partition | None = None, dim: int = 0) -> None:
         group = current_job().graph
-        with group.checking():
-            dim = check_dim("local", check_tensor("local", local), dim)
+        with checking():
+            dim = check_dim("local", check_tensor("local", local, dual=True), dim)
             if partition is not None:
                 rows = check_partition(partition, group).sizes[group.rank]
                 check_rows("local", local, dim, rows, "as the partition says")
         if partition is None:
-            rest = (*local.shape[:dim], *local.shape[dim + 1 :])
-            group.check_collective(header("DistTensor", dim=dim, dtype=local.dtype, row_shape=rest))
-            partition = Partition(group.all_gather_json(local.shape[dim]))
+            partition = _partition_of(local, dim)
         self.local, self.partition, self.dim = local, partition, dim
 
     @property
@@ -63,8 +61,10 @@ class DistTensor:
         The default partition is even.
         """
         group = current_job().graph
-        with group.checking():
-            total = tensor.shape[check_dim("tensor", check_tensor("tensor", tensor), dim)]
+        with checking():
+            total = tensor.shape[
+                check_dim("tensor", check_tensor("tensor", tensor, dual=True), dim)
+            ]
             if partition is None:
                 partition = Partition.even(total, group.size)
             _check_total(check_partition(partition, group), total)
@@ -76,10 +76,10 @@ class DistTensor:
         """Apply `fn`, which must keep the number of rows, to this rank's rows. Not collective."""
         return DistTensor(fn(self.local), self.partition, self.dim)
 
-    @operation("DistTensor.full")
+    @operation("DistTensor.full", traceable=True)
     def full(self) -> Tensor:
         """The whole tensor, on every rank. Collective over the graph group; differentiable."""
-        return self._take("DistTensor.full", torch.arange(self.partition.total))
+        return take_rows(self, "DistTensor.full", torch.arange(self.partition.total))
 
     @operation("DistTensor.repartition")
     def repartition(self, partition: Partition) -> DistTensor:
@@ -89,7 +89,7 @@ class DistTensor:
             _check_total(check_partition(partition, group), self.partition.total)
         group.check_collective(header(op, to=partition.sizes))
         index = torch.arange(*partition.offsets[group.rank : group.rank + 2])
-        return DistTensor(self._take(op, index), partition, self.dim)
+        return DistTensor(take_rows(self, op, index), partition, self.dim)
 
     def to_dtensor(self) -> DTensor:
         """As torch's DTensor, sharded over the graph group. Collective over it; differentiable.
@@ -131,16 +131,24 @@ class DistTensor:
         dim = placement.dim if isinstance(placement, Shard) else 0
         return cls(dtensor.redistribute(placements=[Shard(dim)]).to_local(), dim=dim)
 
-    def _take(self, op: str, index: Tensor) -> Tensor:
-        group = current_job().graph
-        with group.checking():
-            check_tensor("local", self.local, group.device)
-            rows = self.partition.sizes[group.rank]
-            check_rows("local", self.local, self.dim, rows, "as the partition says")
-        taken = Plan(index, self.partition)._gather.apply(
-            op, self.local.movedim(self.dim, 0), False
-        )
-        return taken.movedim(0, self.dim).contiguous() if self.dim else taken
+
+@operation("DistTensor")
+def _partition_of(local: Tensor, dim: int) -> Partition:
+    """Collective."""
+    group, rest = current_job().graph, (*local.shape[:dim], *local.shape[dim + 1 :])
+    group.check_collective(header("DistTensor", dim=dim, dtype=local.dtype, row_shape=rest))
+    return Partition(group.all_gather_json(local.shape[dim]))
+
+
+def take_rows(x: DistTensor, op: str, index: Tensor) -> Tensor:
+    """Collective. The rows `index` of the whole tensor."""
+    group = current_job().graph
+    with checking():
+        check_tensor("local", x.local, group.device, dual=True)
+        check_rows("local", x.local, x.dim, x.partition.sizes[group.rank], "as the partition says")
+    plan = planned(Plan(index, x.partition))
+    taken = gather(Call(op), x.local.movedim(x.dim, 0), plan.handle, plan.entries, False)
+    return taken.movedim(0, x.dim).contiguous() if x.dim else taken
 
 
 def _check_total(partition: Partition, total: int) -> None:

@@ -213,7 +213,7 @@ def test_a_thread_gets_a_context_before_it_looks_up_a_kernel(emulated):
 
 def outrun(mesh):
     """Hosts run ahead of their streams, so rank 0 starts anew while rank 1 reads its inbox."""
-    transport, route = mesh._job.transports.transport, ring(mesh)[1]._gather.routes[0]
+    transport, route = mesh._job.transports.transport, ring(mesh)[1]._routing.gather.routes[0]
     copies, zeros = {}, torch.zeros(4, dtype=torch.int64, device=mesh.device)
     for value in (1, 2, 3):
         row = torch.full((1, 8), float(value), device=mesh.device)

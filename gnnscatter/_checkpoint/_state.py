@@ -17,7 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .._checks import check_rows, check_tensor
+from .._compat import non_persistent_buffers, uncompiled
 from .._job import current_job
+from ..partition import row_ids_of
 from ..tensor import DistTensor
 
 OUTLINE = "_outline"
@@ -196,7 +198,7 @@ def _entry(key: str, value: Any, compared: bool = True) -> Entry:
         partition, rank = value.partition, current_job().graph.rank
         local = check_tensor(key, value.local)
         check_rows(key, local, value.dim, partition.sizes[rank], "as its partition says")
-        if (ids := getattr(partition, "_row_ids", None)) is None:
+        if (ids := row_ids_of(partition)) is None:
             ids = torch.arange(*partition.offsets[rank : rank + 2])
         return Entry(local, tuple(value.shape), ids, value.dim, compared)
     if hasattr(value, "placements"):
@@ -212,7 +214,7 @@ def _unwrapped(module: Any) -> nn.Module:
     """So that a model loads with or without DataParallel and torch.compile."""
     if isinstance(module, DistributedDataParallel):
         return _unwrapped(module.module)
-    return _unwrapped(module._orig_mod) if "_orig_mod" in module._modules else module
+    return module if uncompiled(module) is module else _unwrapped(uncompiled(module))
 
 
 def _module_state(module: nn.Module) -> dict[str, Any]:
@@ -231,7 +233,7 @@ def _resumed_buffers(module: nn.Module) -> dict[str, Tensor]:
         _path(prefix, name): getattr(layer, name)
         for prefix, layer in module.named_modules()
         for name in getattr(layer, "_resumed_buffers", ())
-        if name in layer._non_persistent_buffers_set
+        if name in non_persistent_buffers(layer)
     }
 
 

@@ -7,9 +7,11 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import ParamSpec, Self, TypeVar
 
 import torch
+
+from .._compat import profiler_enabled, skip_frame
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -112,24 +114,34 @@ def _recording(op: str, calls: int) -> Iterator[None]:
 
 
 @functools.cache
-def operation(op: str, calls: int = 1) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    """Mark a function that communicates: profilers see it as `op`, and torch.compile skips it."""
-    compiling, profiling = torch.compiler.is_compiling, torch.autograd._profiler_enabled
+def operation(
+    op: str, calls: int = 1, traceable: bool = False
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Mark a function that communicates, so that profilers see it as `op`.
+
+    torch.compile runs it eagerly, unless it is `traceable`: that is, unless it communicates
+    through registered operators only.
+    """
+    compiling = torch.compiler.is_compiling
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         def observed(*args: _P.args, **kwargs: _P.kwargs) -> _R:
             with _recording(op, calls):
                 return function(*args, **kwargs)
 
-        def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        def opaque(*args: _P.args, **kwargs: _P.kwargs) -> _R:
             if compiling():
                 return torch.compiler.disable(observed)(*args, **kwargs)
-            return (observed if _profiles or profiling() else function)(*args, **kwargs)
+            return (observed if _profiles or profiler_enabled() else function)(*args, **kwargs)
 
-        # Left to itself, dynamo would compile this one frame anew for every operation.
-        frames: Any = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(wrapper.__code__, frames._FrameExecStrategy(skip, skip))
+        def transparent(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            if compiling() or not (_profiles or profiler_enabled()):
+                return function(*args, **kwargs)
+            return observed(*args, **kwargs)
+
+        # Left to itself, dynamo would compile these frames anew for every operation.
+        skip_frame(observed, callees=False)
+        wrapper = skip_frame(transparent if traceable else opaque, callees=not traceable)
         return functools.wraps(function)(wrapper)
 
     return decorate

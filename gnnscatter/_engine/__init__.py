@@ -1,22 +1,65 @@
-"""Plans, and the one exchange that every operation on rows goes through."""
+"""Plans, the one exchange that moves rows by them, and the registered operators on top of it."""
 
+from ._handles import fake_handle, new_handle, size_marker, target_of
+from ._indexed_ops import RowWise, check_operand, gather, per_row, scatter, softmax
+from ._library import Call, Collective, Op, each_sample, is_direct
 from ._operator import Operator
-from ._plan import _OUT_OF_RANGE, Plan, _checked_ids
+from ._plan import (
+    OUT_OF_RANGE,
+    Plan,
+    Planned,
+    check_plan_arguments,
+    check_plan_job,
+    checked_ids,
+    plan_from,
+    plan_index,
+    planned,
+    routing_of,
+    shared_sizes,
+)
+from ._refusal import AXES, checked_axis, checking, refuse
 from ._routing import Gather, owners_of
 from ._stages import PLAIN, WIDENED, Epilogue, Mixed, Sparse, Stage, Sum
 
 __all__ = [
+    "AXES",
+    "OUT_OF_RANGE",
     "PLAIN",
     "WIDENED",
-    "_OUT_OF_RANGE",
+    "Call",
+    "Collective",
     "Epilogue",
     "Gather",
     "Mixed",
+    "Op",
     "Operator",
     "Plan",
+    "Planned",
+    "RowWise",
     "Sparse",
     "Stage",
     "Sum",
-    "_checked_ids",
+    "check_operand",
+    "check_plan_arguments",
+    "check_plan_job",
+    "checked_axis",
+    "checked_ids",
+    "checking",
+    "each_sample",
+    "fake_handle",
+    "gather",
+    "is_direct",
+    "new_handle",
     "owners_of",
+    "per_row",
+    "plan_from",
+    "plan_index",
+    "planned",
+    "refuse",
+    "routing_of",
+    "scatter",
+    "shared_sizes",
+    "size_marker",
+    "softmax",
+    "target_of",
 ]

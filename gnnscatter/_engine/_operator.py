@@ -20,7 +20,6 @@ from .._control import Header, header
 from .._job import Job
 from .._kernels import ACCUMULATOR, Combine, Term, is_plain, kernels_for
 from ..transport import HomeStream, Outgoing, Unavailable
-from ._autograd import Differentiable
 from ._shortcut import Shortcuts
 from ._stages import PLAIN, Copy, Epilogue, Mixed, Stage
 
@@ -35,7 +34,7 @@ def _header(
     return header(op, plan=plan, reduce=reduce, dtype=dtype, row_shape=shape, requires_grad=grad)
 
 
-class Operator(Differentiable, abc.ABC):
+class Operator(abc.ABC):
     """A map and its transpose. `number` is the call that built it, the same on all ranks."""
 
     def __init__(self, job: Job, number: int) -> None:
@@ -85,7 +84,7 @@ class Operator(Differentiable, abc.ABC):
         """
         transports, stage = self.job.transports, self.stage(transposed, x.dtype)
         group, route, kernels = transports.group, stage.route, self._kernels
-        combine, divisor, bias, widen = finish
+        combine, divisor, _, widen = finish
         shape = tuple(x.shape)[1:]
         rows = x if is_plain(x) else _packed(x)
         call = _header(op, self.number, combine, divisor is not None, x.dtype, shape, grad)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -10,11 +13,12 @@ from .._control import header, operation
 from .._job import Job, current_job
 from .._kernels import ACCUMULATOR, kernels_for, plain, refuse_capture
 from ..partition import Partition
+from ._handles import fake_handle, new_handle, size_marker, target_of
+from ._library import Call, Collective, each_sample, is_direct
+from ._refusal import checking
 from ._routing import Gather, owners_of
 
-__all__ = ["Plan"]
-
-_OUT_OF_RANGE = ("raise", "ignore")
+OUT_OF_RANGE = ("raise", "ignore")
 
 
 class Plan:
@@ -38,61 +42,157 @@ class Plan:
         >>> summed = gs.dist_scatter(picked, plan)
     """
 
-    @operation("plan")
+    @operation("plan", traceable=True)
     def __init__(self, index: Tensor, partition: Partition, out_of_range: str = "raise") -> None:
-        job = current_job()
-        group = job.graph
-        with group.checking():
+        group = current_job().graph
+        with checking():
             check_partition(partition, group)
-            ids = _checked_ids(index, partition.total, out_of_range).to(job.device)
-        self.partition, self.shape = partition, index.shape
-        self._samples = index.shape[0] if index.dim() == 2 else None
-        number = group.check_collective(
-            header("Plan", partition=partition.sizes, samples=self._samples)
-        )
-        self._entries = Partition(group.all_gather_json(index.shape[-1]))
-        self._rows = partition.sizes[group.rank]
-        self._counts: dict[torch.dtype, Tensor] = {}
-        with torch.inference_mode(False):  # a plan may be used for training later
-            if self._samples is not None:
-                ids, partition = _flattened(ids, partition)
-            self._gather = Gather.build(job, number, ids, partition)
+            check_plan_arguments(index, out_of_range)
+        self._set(plan_index(index, partition.sizes, 0, out_of_range), partition)
 
     def __repr__(self) -> str:
         return f"Plan(shape={list(self.shape)}, partition={self.partition})"
 
-    def _check_job(self, job: Job) -> None:
-        if self._gather.job is not job:
-            raise ValueError(
-                "a plan or graph works only in the job that built it, but this one is from before "
-                "gs.shutdown(); build it again"
-            )
+    def _set(self, planned: Planned, partition: Partition) -> None:
+        handle, entries, rows, samples = self._planned = planned
+        self.partition = partition
+        self.shape = torch.Size((entries,) if samples is None else (samples, entries))
+        self._markers = size_marker(entries), size_marker(rows)
+        self._routing = target_of(handle) if is_direct(handle) else None
 
-    def _divisor(self, op: str, dtype: torch.dtype) -> Tensor:
+
+class Planned(NamedTuple):
+    """What an operator is told of a plan."""
+
+    handle: Tensor  # of its Routing
+    entries: int  # of this rank's index, per sample
+    rows: int  # that this rank owns, per sample
+    samples: int | None  # None unless there is an index per sample
+
+
+class Routing:
+    """What a plan's handle stands for.
+
+    Attributes:
+        gather: the linear map. Its transpose scatters.
+        entries: how many entries each rank's index has, per sample.
+    """
+
+    def __init__(self, gather: Gather, entries: Partition) -> None:
+        self.gather, self.entries = gather, entries
+        self._counts: dict[torch.dtype, Tensor] = {}
+
+    def counts(self, op: str, dtype: torch.dtype) -> Tensor:
         """Collective on first use. How many entries name each of this rank's rows, at least 1."""
         total = ACCUMULATOR[dtype]
         if total not in self._counts:
-            refuse_capture(self._gather.slots.device)
+            refuse_capture(self.gather.slots.device)
             with torch.inference_mode(False):
-                ones = torch.ones_like(self._gather.slots, dtype=torch.int64)
-                counts = self._gather.apply(f"{op} (counting for a mean)", ones, True)
+                ones = torch.ones_like(self.gather.slots, dtype=torch.int64)
+                counts = self.gather.run(f"{op} (counting for a mean)", ones, True)
                 self._counts[total] = counts.clamp_(min=1).to(total)
         return self._counts[total]
 
 
-def _checked_ids(index: Tensor, total: int, out_of_range: str) -> Tensor:
-    check_choice("out_of_range", out_of_range, _OUT_OF_RANGE)
-    ids = plain(check_index("index", index).long())
-    if ids.dim() not in (1, 2):
+def planned(plan: Plan) -> Planned:
+    if not torch.compiler.is_compiling():
+        return plan._planned
+    entries, rows = plan._markers
+    return Planned(plan._planned.handle, entries.shape[0], rows.shape[0], plan._planned.samples)
+
+
+def plan_from(planned: Planned, partition: Partition) -> Plan:
+    """Not collective. A Plan for routes that exist."""
+    plan = object.__new__(Plan)
+    plan._set(planned, partition)
+    return plan
+
+
+def routing_of(plan: Plan) -> Routing:
+    return plan._routing or target_of(plan._planned.handle)
+
+
+def check_plan_job(plan: Plan, job: Job) -> None:
+    """Compiled code leaves this to its operators."""
+    if not torch.compiler.is_compiling() and plan._routing is not None:
+        check_job(plan._routing.gather, job)
+
+
+def check_job(gather: Gather, job: Job) -> None:
+    if gather.job is not job:
         raise ValueError(
-            f"index must have the shape [E], or [B, E] for a batch, but has {list(ids.shape)}; "
+            "a plan or graph works only in the job that built it, but this one is from before "
+            "gs.shutdown(); build it again"
+        )
+
+
+def check_plan_arguments(index: Tensor, out_of_range: str) -> None:
+    check_choice("out_of_range", out_of_range, OUT_OF_RANGE)
+    if check_index("index", index).dim() not in (1, 2):
+        raise ValueError(
+            f"index must have the shape [E], or [B, E] for a batch, but has {list(index.shape)}; "
             "flatten it"
         )
+
+
+def checked_ids(index: Tensor, total: int, out_of_range: str) -> Tensor:
+    """The index as int64, with every entry a row or -1."""
+    ids = plain(index.long())
     if out_of_range == "ignore":
         return ids.masked_fill((ids < 0) | (ids >= total), -1)
     fix = 'use -1 for padding, or out_of_range="ignore" to drop such entries'
     check_range("index", ids, -1, total, fix)
     return ids
+
+
+def plan_index(index: Tensor, sizes: Sequence[int], rows: int, out_of_range: str) -> Planned:
+    """Collective. The rows are split as in `sizes`, or if that is empty, this rank has `rows`."""
+    handle = _build(Call("plan"), index, list(sizes), rows, out_of_range)
+    rows = sizes[current_job().graph.rank] if sizes else rows
+    return Planned(handle, index.shape[-1], rows, index.shape[0] if index.dim() == 2 else None)
+
+
+def shared_sizes(rows: int, index: Tensor) -> tuple[Partition, Partition]:
+    """Collective. For a gather by a tensor: all ranks' numbers of rows, and of entries."""
+    group = current_job().graph
+    group.check_collective(header("dist_gather", index="a tensor", index_dims=index.dim()))
+    sizes, entries = zip(*group.all_gather_json((rows, index.shape[-1])), strict=True)
+    return Partition(sizes), Partition(entries)
+
+
+class _Build(Collective):
+    schema = "plan(Tensor index, SymInt[] sizes, SymInt rows, str out_of_range) -> Tensor"
+
+    def run(self, call: Call, _: bool, index: Tensor, sizes: Any, rows: int, how: str) -> Tensor:
+        job = current_job()
+        group, partition = job.graph, Partition(sizes) if sizes else shared_sizes(rows, index)[0]
+        with checking():
+            ids = checked_ids(index, partition.total, how).to(job.device)
+        samples = index.shape[0] if index.dim() == 2 else None
+        number = group.check_collective(header("Plan", partition=partition.sizes, samples=samples))
+        entries = Partition(group.all_gather_json(index.shape[-1]))
+        with torch.inference_mode(False):  # a plan may be used for training later
+            if samples is not None:
+                ids, partition = _flattened(ids, partition)
+            return new_handle(Routing(Gather.build(job, number, ids, partition), entries))
+
+    def fake(self, *_: Any) -> Tensor:
+        return fake_handle()
+
+    def vmap(self, batch: Any, dims: Any, call: Call, *args: Any) -> tuple[Tensor, int]:
+        handles: list[Tensor] = []
+
+        def build(*sample: Any) -> Tensor:
+            handles.append(self(call, *sample))
+            return handles[-1]
+
+        stacked, _ = each_sample(build, batch.batch_size, dims, args)
+        # The stack holds copies of the numbers, so it must keep the handles themselves alive.
+        torch.func.debug_unwrap(stacked).untyped_storage().handles = handles  # type: ignore[attr-defined]
+        return stacked, 0
+
+
+_build = _Build()
 
 
 def _flattened(ids: Tensor, partition: Partition) -> tuple[Tensor, Partition]:

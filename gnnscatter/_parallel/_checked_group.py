@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
+from .._compat import not_compiled, work_from_future
 from .._control import Group, header
 
 
@@ -31,11 +31,11 @@ class CheckedGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return "gnnscatter"
 
-    @torch._disable_dynamo
+    @not_compiled
     def allreduce(self, tensors: list[Tensor], options: Any) -> dist.Work:  # type: ignore[override]
         return self._run("allreduce", tensors, options)
 
-    @torch._disable_dynamo
+    @not_compiled
     def broadcast(self, tensors: list[Tensor], options: Any) -> dist.Work:  # type: ignore[override]
         return self._run("broadcast", tensors, options)
 
@@ -46,4 +46,4 @@ class CheckedGroup(dist.ProcessGroup):
         )
         options.asyncOp = True
         group.finish(getattr(group.process_group, name)(tensors, options), tensor.device)
-        return _create_work_from_future(completed(tensors, tensor.device))
+        return work_from_future(completed(tensors, tensor.device))

@@ -13,6 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._compat import DDP_IGNORED, at_end_of_backward, current_backward, rebuild_buckets
 from .._control import Group, header, operation
 from .._job import Job, current_job
 from ..comm import sum_in_place
@@ -20,7 +21,6 @@ from ..graph import checksum
 from ._checked_group import CheckedGroup, completed
 from ._sharded import ShardedParameter
 
-_IGNORED = "_ddp_params_and_buffers_to_ignore"
 _BACKWARD = "DataParallel.backward"
 _hooks = WeakIdKeyDictionary()
 
@@ -81,13 +81,13 @@ class DataParallel(DistributedDataParallel):
             options.setdefault(name, False)
         named = module.named_parameters(remove_duplicate=False)
         sharded = [name for name, p in named if isinstance(p, ShardedParameter)]
-        theirs = getattr(module, _IGNORED, [])
+        theirs = getattr(module, DDP_IGNORED, [])
         # DDP spells a parameter of the module itself in two ways.
-        setattr(module, _IGNORED, [*theirs, *sharded, *(f".{name}" for name in sharded)])
+        setattr(module, DDP_IGNORED, [*theirs, *sharded, *(f".{name}" for name in sharded)])
         try:
             super().__init__(module, process_group=group, init_sync=False, **options)
         finally:
-            setattr(module, _IGNORED, theirs)
+            setattr(module, DDP_IGNORED, theirs)
 
 
 class _Sums:
@@ -118,10 +118,10 @@ class _Sums:
 
     def queue_sharded(self) -> None:
         """At the end of a backward the replicas are in step, whichever parameters each used."""
-        backward = torch._C._current_graph_task_id()
+        backward = current_backward()
         if self.enabled and self._sharded and self._queued_in != backward:
             self._queued_in = backward
-            _at_end_of_backward(self._sum_sharded)
+            at_end_of_backward(self._sum_sharded)
 
     @operation(_BACKWARD)
     def _sum_sharded(self) -> None:
@@ -155,12 +155,8 @@ def _sum_bucket(sums: _Sums, bucket: dist.GradBucket) -> torch.futures.Future[Te
     if bucket.is_last():
         sums.queue_sharded()
         if last := sums.after_backward:  # queued twice over, to follow DDP's own callback
-            _at_end_of_backward(lambda: _at_end_of_backward(last))
+            at_end_of_backward(lambda: at_end_of_backward(last))
     return completed(gradients, gradients.device)
-
-
-def _at_end_of_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def _order_buckets(wrapper: Callable[[], Any]) -> None:
@@ -168,8 +164,8 @@ def _order_buckets(wrapper: Callable[[], Any]) -> None:
 
     Left to itself, it would in the second forward. Here the wait stays within the first step.
     """
-    if (ddp := wrapper()) is not None and ddp.reducer._rebuild_buckets():
-        ddp._has_rebuilt_buckets, ddp._sums.after_backward = True, None
+    if (ddp := wrapper()) is not None and rebuild_buckets(ddp):
+        ddp._sums.after_backward = None
 
 
 def _holders(tensor: Tensor, job: Job) -> Group:
@@ -193,7 +189,9 @@ def _agreed_state(module: nn.Module, job: Job) -> dict[str, Tensor]:
         if not isinstance(module, nn.Module):
             raise TypeError(f"module must be a torch.nn.Module, but is {module!r}")
         state = dict(module.named_parameters()) | dict(module.named_buffers())
-        state = {name: t for name, t in state.items() if name not in getattr(module, _IGNORED, ())}
+        state = {
+            name: t for name, t in state.items() if name not in getattr(module, DDP_IGNORED, ())
+        }
         if lazy := [name for name, value in state.items() if nn.parameter.is_lazy(value)]:
             raise ValueError(
                 f"all parameters must have a shape, but {lazy} have none yet; "

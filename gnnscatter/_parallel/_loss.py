@@ -1,44 +1,94 @@
 """The loss of one process, from the losses of many."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._checks import check_tensor
-from .._control import Group, header, operation
+from .._control import header, operation
+from .._engine import Call, Collective, checking
 from .._job import current_job
 from ..comm import sum_in_place
 from ..tensor import DistTensor
 
+_CALL = Call("mean_loss", "world")
 
-class _Mean(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, losses: Tensor, world: Group) -> Tensor:
-        totals = losses.new_full((2,), losses.numel(), dtype=torch.float64)
-        totals[0] = losses.sum(dtype=torch.float64)
+
+class _Mean(Collective):
+    """The mean, and the number of entries on all ranks. The first `kept` dimensions are a batch."""
+
+    schema = "mean_loss(Tensor losses, int kept) -> (Tensor, Tensor)"
+
+    def run(self, call: Call, grad: bool, losses: Tensor, kept: int) -> tuple[Tensor, Tensor]:
+        world, losses, batch = current_job().world, losses.detach(), losses.shape[:kept]
+        fields: dict[str, Any] = {"batch": tuple(batch)} if kept else {}
+        world.check_collective(header(call.name, dtype=losses.dtype, requires_grad=grad, **fields))
+        totals = losses.new_full(
+            (batch.numel() + 1,), losses.shape[kept:].numel(), dtype=torch.float64
+        )
+        if kept:
+            totals[:-1] = losses[..., None].flatten(kept).sum(-1, dtype=torch.float64).view(-1)
+        else:
+            totals[0] = losses.sum(dtype=torch.float64)
         sum_in_place(world, totals)
-        ctx.shape, ctx.count = losses.shape, totals[1]
-        return (totals[0] / totals[1]).to(losses.dtype)
+        sums, count = totals[:-1].view(batch), totals[-1]
+        return (sums / count).to(losses.dtype), count.clone()
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Share.apply(grad, ctx.count, ctx.shape), None
+    def fake(self, losses: Tensor, kept: int) -> tuple[Tensor, Tensor]:
+        return losses.new_empty(losses.shape[:kept]), losses.new_empty((), dtype=torch.float64)
+
+    def save(self, ctx: Any, result: tuple[Tensor, Tensor], losses: Tensor) -> tuple:
+        ctx.shape, ctx.count = losses.shape[ctx.args[0] :], result[1]
+        return ()
+
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor]:
+        return (_share(ctx.call, grad, ctx.count, list(ctx.shape)),)
+
+    def jvp(self, ctx: Any, tangent: Tensor) -> Tensor:
+        return self(ctx.call, tangent, *ctx.args)[0]
+
+    def vmap(self, batch: Any, dims: Any, call: Call, losses: Tensor, kept: int) -> tuple:
+        return self(call, losses.movedim(dims[0], 0), kept + 1), (0, None)
 
 
-class _Share(torch.autograd.Function):
-    """Each entry's share of the mean's gradient. Its own derivative is a mean over all ranks."""
-
-    @staticmethod
-    def forward(ctx: Any, grad: Tensor, count: Tensor, shape: torch.Size) -> Tensor:
-        return (grad / count).to(grad.dtype).expand(shape)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return mean_loss(grad), None, None
+_mean = _Mean()
 
 
-@operation("mean_loss")
+class _Share(Collective):
+    """Each entry's share of the mean's gradient. Only its own derivative communicates."""
+
+    schema = "mean_loss_share(Tensor grad_of_mean, Tensor count, SymInt[] shape) -> Tensor"
+
+    def run(self, call: Call, _: bool, grad: Tensor, count: Tensor, shape: Sequence[int]) -> Tensor:
+        return self.fake((grad.detach() / count).to(grad.dtype), None, shape)
+
+    def fake(self, grad: Tensor, count: Any, shape: Sequence[int]) -> Tensor:
+        return (
+            grad.reshape(*grad.shape, *[1] * len(shape), 1)[..., 0]
+            .clone()
+            .expand((*grad.shape, *shape))
+        )
+
+    def save(self, ctx: Any, result: Tensor, grad: Tensor) -> tuple:
+        ctx.kept = grad.dim()
+        return ()
+
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor]:
+        return (_mean(ctx.call, grad, ctx.kept)[0],)
+
+    def jvp(self, ctx: Any, tangent: Tensor) -> Tensor:
+        return self(ctx.call, tangent, *ctx.args)
+
+    def vmap(self, batch: Any, dims: Any, call: Call, grad: Tensor, *args: Any) -> tuple:
+        return self(call, grad.movedim(dims[0], 0), *args), 0
+
+
+_share = _Share()
+
+
+@operation("mean_loss", traceable=True)
 def mean_loss(losses: Tensor | DistTensor) -> Tensor:
     """The mean of all entries of `losses` on all ranks. Collective over all ranks.
 
@@ -48,11 +98,8 @@ def mean_loss(losses: Tensor | DistTensor) -> Tensor:
     Example:
         >>> gs.mean_loss(F.cross_entropy(logits, labels, reduction="none")).backward()
     """
-    world = current_job().world
-    with world.checking():
-        local = check_tensor("losses", losses.local if isinstance(losses, DistTensor) else losses)
-        if not local.is_floating_point():
+    with checking("world"):
+        local = losses.local if isinstance(losses, DistTensor) else losses
+        if not check_tensor("losses", local, dual=True).is_floating_point():
             raise TypeError(f"losses must be floating point, but are {local.dtype}; use .float()")
-    grad = local.requires_grad and torch.is_grad_enabled()
-    world.check_collective(header("mean_loss", dtype=local.dtype, requires_grad=grad))
-    return _Mean.apply(local, world)
+    return _mean(_CALL, local, 0)[0]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_count, check_index, check_range, check_tensor
+from .._compat import make_subclass
 from .._control import header, operation
 from .._job import current_job
 
@@ -47,7 +48,7 @@ class ShardedParameter(nn.Parameter):
                 f"has the shape {list(row_ids.shape)}; pass this rank's rows and their ids"
             )
         check_range("row_ids", row_ids, 0, num_rows, "num_rows counts the rows of all ranks")
-        self = Tensor._make_subclass(cls, data.detach(), requires_grad)
+        self = make_subclass(cls, data.detach(), requires_grad)
         self.row_ids, self.num_rows = row_ids.to("cpu", torch.int64, copy=True), num_rows
         return self
 

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from .._control import header
+from .._engine import routing_of
 from .._job import current_job
-from ..graph import DistGraph, checksum
+from ..graph import DistGraph, check_graph, checksum
 from ..ops import dist_gather
 from ..partition import Partition
 from ..tensor import DistTensor
@@ -47,9 +48,9 @@ def _spread(graph: DistGraph) -> _Spread:
     """Collective at a graph's first use, which is a checked call."""
     if graph not in _spreads:
         destinations = sources = Layout(graph.partition, graph.node_ids)
-        if graph._sources is not graph._targets:
+        if graph.is_bipartite:
             sources = Layout(graph.src_partition, graph.src_node_ids)
-        edges = Layout(graph.dst._entries, graph.edge_ids, (destinations, sources))
+        edges = Layout(routing_of(graph.dst).entries, graph.edge_ids, (destinations, sources))
         ends = [(sources, graph.src), (destinations, graph.dst)]
         with torch.inference_mode(False):
             index = torch.stack([dist_gather(nodes.ids, plan) for nodes, plan in ends])
@@ -101,8 +102,8 @@ class Call:
         graphs = [(leaf, path) for leaf, path in found if isinstance(leaf, DistGraph)]
         with job.graph.checking():
             for graph, _ in graphs:
-                graph.src._check_job(job)
-        numbers = tuple(graph.src._gather.number for graph, _ in graphs)
+                check_graph(graph)
+        numbers = tuple(routing_of(graph.src).gather.number for graph, _ in graphs)
         tensors = tuple(path for leaf, path in found if isinstance(leaf, Tensor | DistTensor))
         job.graph.check_collective(header(OP, graphs=numbers, tensors=tensors))
         self._records = any(isinstance(leaf, DistTensor) for leaf, _ in found)

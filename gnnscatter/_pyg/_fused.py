@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .._compat import version
 from .._engine import Plan
 from ..graph import DistGraph
-from ..nn import GCNConv
+from ..nn import propagate as gcn_propagate
 from ..ops import dist_aggregate, dist_gather
 from ._layout import Layout, everywhere
 from ._provenance import traced
@@ -70,7 +71,7 @@ def gcn_forward(call: Override, x: Any, edge_index: Any, edge_weight: Any = None
         # PyG also gives a gradient to the weight of a self loop that a later one replaces.
         or (edge_weight is not None and edge_weight.requires_grad)
         or not all(x.rows.same(end) for end in edge_index.rows.ends)
-        or graph._sources is not graph._targets
+        or graph.is_bipartite
     ):
         return call.original(x, edge_index, edge_weight)
     weight = None if edge_weight is None else rows_of(edge_weight, edge_index.rows, 0)
@@ -79,7 +80,7 @@ def gcn_forward(call: Override, x: Any, edge_index: Any, edge_weight: Any = None
         if weight is not None and graph.edge_weight is not None:
             own = _known_equal(weight, graph.edge_weight)
             weight = None if everywhere("comparing weights", own) else weight
-        y = GCNConv._propagate(layer, x.local, x.axis, graph, weight, None)
+        y = gcn_propagate(layer, x.local, x.axis, graph, weight)
         return split(y if layer.bias is None else y + layer.bias, x.rows, x.axis)
 
 
@@ -88,7 +89,7 @@ def _known_equal(weight: Tensor, own: Tensor) -> bool:
 
     On a GPU, reading the values would stall the host, so only the same memory counts.
     """
-    changed = not own.is_inference() and own._version
+    changed = not own.is_inference() and version(own)
     if changed or (weight.dtype, weight.device) != (own.dtype, own.device):
         return False
     same = (weight.data_ptr(), weight.stride()) == (own.data_ptr(), own.stride())

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from .._compat import tree_map_only
 from ..comm import all_reduce
 from ..graph import DistGraph
-from ..nn import BatchNorm, Dropout, MoE, batch_norm, recomputing
+from ..nn import BatchNorm, Dropout, MoE, batch_norm
+from ..ops import recomputing
 from ._fused import gcn_forward, propagate
 from ._tensor import (
     RowShardedTensor,

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from .._checks import check_choice
 from .._job import current_job
 from ..graph import DistGraph, checksum
-from ..nn import _draw
+from ..ops import draw
 from ..tensor import DistTensor
 from ._arguments import KINDS, Call, leaves, mapped
 from ._layers import Override, check_supported, override_layer
@@ -124,7 +124,7 @@ def _equal_random_numbers() -> Iterator[None]:
     of_torch, *others = zip(*share("comparing random states", mine), strict=True)
     with contextlib.ExitStack() as stack:
         if len(set(of_torch)) > 1:
-            stack.enter_context(seeded(share("sharing a seed", _draw())[0]))
+            stack.enter_context(seeded(share("sharing a seed", draw())[0]))
         for checksums, (module, get, restore) in zip(others, _GENERATORS, strict=True):
             if len(set(checksums)) > 1:
                 seed = share("sharing a seed", int(module.random() * 2**32))[0]

@@ -19,6 +19,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _compat
+
 _MARK = "_provenance"  # the attribute that holds a tensor's key, and its version at the time
 _KEY_BYTES = 16
 _MOST_FACTS = 1024
@@ -39,7 +41,7 @@ _facts: dict[tuple, bool] = {}
 
 def key_of(x: Tensor) -> bytes | None:
     key, version = x.__dict__.get(_MARK, (None, 0))
-    return key if key is not None and x._version == version else None
+    return key if key is not None and _compat.version(x) == version else None
 
 
 def pass_on(x: Tensor, alias: Tensor) -> None:
@@ -53,7 +55,7 @@ def constant(x: Tensor) -> Tensor:
     if key_of(x) is None:
         with torch.inference_mode(False):  # inference tensors have no version counter
             x = x.clone() if x.is_inference() else x.detach()
-        x.__dict__[_MARK] = os.urandom(_KEY_BYTES), x._version
+        x.__dict__[_MARK] = os.urandom(_KEY_BYTES), _compat.version(x)
     return x
 
 
@@ -71,7 +73,10 @@ def traced(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         exact = isinstance(y, Tensor) and not (y.is_floating_point() or y.is_complex())
         if exact and key_of(y) is None:  # else `func` has returned its argument
             text = f"{func.__qualname__}{call}[{place}]".encode()
-            y.__dict__[_MARK] = hashlib.blake2b(text, digest_size=_KEY_BYTES).digest(), y._version
+            y.__dict__[_MARK] = (
+                hashlib.blake2b(text, digest_size=_KEY_BYTES).digest(),
+                _compat.version(y),
+            )
     return results
 
 

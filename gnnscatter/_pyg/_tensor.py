@@ -12,14 +12,22 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._compat import (
+    aten_overloads,
+    function_modes,
+    is_forward_grad_enabled,
+    replaying_views,
+    tree_leaves,
+    tree_map_only,
+    version,
+    without_torch_function,
+)
 from .._engine import Plan
 from .._job import current_job
 from .._parallel import ShardedParameter
 from ..graph import DistGraph
-from ..nn import recomputing
-from ..ops import dist_gather
+from ..ops import dist_gather, recomputing
 from ._layout import Layout
 from ._provenance import pass_on
 
@@ -51,7 +59,7 @@ class RowShardedTensor(Tensor):
 
     @property
     def local(self) -> Tensor:
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             local = self.as_subclass(Tensor)
         pass_on(self, local)
         return local
@@ -85,13 +93,7 @@ def _holds(values: tuple | list, kind: type) -> bool:
 
 def splitting() -> bool:
     """Whether the caller is code of a parallelized model."""
-    modes = torch.overrides._get_current_function_mode_stack()
-    return any(isinstance(mode, Splitting) for mode in modes)
-
-
-def replaying_views() -> contextlib.AbstractContextManager:
-    """Else a view that is changed in place has no second derivative on a rank without rows."""
-    return torch.autograd._force_original_view_tracking(True)
+    return any(isinstance(mode, Splitting) for mode in function_modes())
 
 
 def _resume_in_backward() -> None:
@@ -111,7 +113,7 @@ def _dispatch(func: Any, splits: bool, args: tuple, kwargs: dict) -> Any:
             return made
         if not splits:
             return func(*args, **kwargs)
-        if not was and not torch._C._is_fwd_grad_enabled():
+        if not was and not is_forward_grad_enabled():
             _check_autograd_function()
         if kwargs.get("out") is not None:
             refuse(f"{name} with out=")
@@ -152,9 +154,7 @@ def name_of(func: Any) -> str:
 def _is_pointwise(name: str) -> bool:
     if name.removesuffix("_") == "leaky_relu":  # torch 2.11 doesn't tag it
         return True
-    op = getattr(torch.ops.aten, name.removesuffix("_"), None)
-    overloads = op.overloads() if isinstance(op, torch._ops.OpOverloadPacket) else ()
-    return any(torch.Tag.pointwise in getattr(op, overload).tags for overload in overloads)
+    return any(torch.Tag.pointwise in op.tags for op in aten_overloads(name.removesuffix("_")))
 
 
 def rule(names: str, table: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
@@ -195,7 +195,7 @@ def refuse(what: str) -> NoReturn:
 
 
 def split(local: Tensor, rows: Layout, axis: int) -> RowShardedTensor:
-    with torch._C.DisableTorchFunction():
+    with without_torch_function():
         result = local.as_subclass(RowShardedTensor)
     result.rows, result.axis = rows, axis
     pass_on(local, result)
@@ -215,7 +215,7 @@ def shape_of(x: Tensor) -> torch.Size:
         return x.shape
     count = Count(x.rows.total)
     count.layout = x.rows
-    with torch._C.DisableTorchFunction():
+    with without_torch_function():
         return torch.Size(replaced(x.shape, x.axis, count))
 
 
@@ -227,7 +227,7 @@ def graph_of(edge_index: object) -> DistGraph | None:
     """The graph, if this is its edge_index and has not been changed."""
     return (
         edge_index.graph
-        if isinstance(edge_index, RowShardedTensor) and edge_index.graph and not edge_index._version
+        if isinstance(edge_index, RowShardedTensor) and edge_index.graph and not version(edge_index)
         else None
     )
 
@@ -287,7 +287,7 @@ def outside_the_model() -> Iterator[None]:
     """For code that works on local rows, and is not called through a rule."""
     was, _thread.ruling = getattr(_thread, "ruling", False), True
     try:
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             yield
     finally:
         _thread.ruling = was

@@ -4,10 +4,11 @@ Ranks are numbered within the axis. Results are new tensors. With `async_op=True
 `Handle`, whose `wait()` gives the result; keep the input as it is until then.
 """
 
+from .._engine import checking
+from ._collective_ops import sum_in_place as sum_in_place
 from ._collectives import all_gather, all_reduce, all_to_all, barrier, broadcast, reduce_scatter
-from ._collectives import axis_group as axis_group
-from ._collectives import sum_in_place as sum_in_place
 from ._handle import Handle
+from ._handle import result_or_handle as result_or_handle
 from ._pairs import recv, send, sendrecv
 from ._wire import as_bytes as as_bytes
 
@@ -18,6 +19,7 @@ __all__ = [
     "all_to_all",
     "barrier",
     "broadcast",
+    "checking",
     "recv",
     "reduce_scatter",
     "send",

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from .._control import operation
 from .._job import current_job
 from ..transport import HomeStream
@@ -29,5 +31,17 @@ class Handle:
         return self._result
 
 
+class _Completed(Handle):
+    """In compiled code an operation completes where it starts."""
+
+    def __init__(self, result: Any) -> None:
+        self._result = result
+
+    def wait(self) -> Any:
+        return self._result
+
+
 def result_or_handle(finish: Callable[[], Any], op: str, async_op: bool) -> Any:
-    return Handle(finish, op) if async_op else finish()
+    if not async_op:
+        return finish()
+    return _Completed(finish()) if torch.compiler.is_compiling() else Handle(finish, op)

@@ -7,9 +7,9 @@ from .._checks import check_tensor
 from .._control import Group
 
 
-def check_sendable(name: str, value: object, group: Group) -> Tensor:
-    tensor = check_tensor(name, value)
-    return tensor if tensor.is_cpu else check_tensor(name, tensor, group.device)
+def check_sendable(name: str, value: object, group: Group, dual: bool = False) -> Tensor:
+    tensor = check_tensor(name, value, dual=dual)
+    return tensor if tensor.is_cpu else check_tensor(name, tensor, group.device, dual=dual)
 
 
 def as_bytes(t: Tensor) -> Tensor:

@@ -1,12 +1,20 @@
 """Graphs that are spread over a graph group."""
 
 from ._graph import DistGraph
+from ._graph import assembled as assembled
+from ._graph import check_graph as check_graph
 from ._graph import checked_graph as checked_graph
+from ._graph import graph_for as graph_for
+from ._graph import graph_from as graph_from
+from ._graph import graph_handle as graph_handle
+from ._graph import halo_rows as halo_rows
+from ._graph import topology_of as topology_of
 from ._partitioners import NAMES as NAMES
 from ._partitioners import Nodes as Nodes
 from ._partitioners import checksum as checksum
 from ._partitioners import has_two_sides as has_two_sides
 from ._partitioners import owners_alone as owners_alone
 from ._partitioners import renumber as renumber
+from ._topology import Topology as Topology
 
 __all__ = ["DistGraph"]

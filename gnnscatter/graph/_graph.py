@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,13 +17,21 @@ from .._checks import (
     check_tensor,
 )
 from .._control import Group, header, operation
-from .._engine import Plan, owners_of
+from .._engine import (
+    Plan,
+    check_plan_job,
+    checking,
+    new_handle,
+    owners_of,
+    size_marker,
+    target_of,
+)
 from .._job import current_job
-from .._kernels import Csr, kernels_for, plain, refuse_capture
-from ..partition import Partition
-from ..tensor import DistTensor
-from ._matrix import Matrix, choose_pulled
+from .._kernels import kernels_for, plain
+from ..partition import Partition, with_row_ids
+from ..tensor import DistTensor, take_rows
 from ._partitioners import Nodes, Partitioner, assign, checksum, describe, has_two_sides, is_metis
+from ._topology import Topology
 
 
 class DistGraph:
@@ -50,6 +57,7 @@ class DistGraph:
         edge_ids, edge_weight: the caller's numbers of this rank's edges, and their weights or None.
         src, dst: plans over this rank's edges, for `dist_gather` and `dist_scatter`.
         num_nodes, num_edges: of the whole graph.
+        is_bipartite: whether the sources are other nodes than the destinations.
     """
 
     @operation("plan")
@@ -83,7 +91,7 @@ class DistGraph:
                 columns.append(plain(edge_weight.detach().to(group.device)))
             del src, dst, ids
             _deliver(columns, targets.partition, group)
-            self._assemble(num_nodes, sources, targets, *columns)
+            self._adopt(_topology(num_nodes, sources, targets, *columns))
 
     @classmethod
     def from_global(
@@ -110,8 +118,8 @@ class DistGraph:
         `side` is "src" or "dst". A bipartite graph needs it only if the row count can't tell.
         """
         group = current_job().graph
-        with group.checking():
-            dim = check_dim("whole", check_tensor("whole", whole), dim)
+        with checking():
+            dim = check_dim("whole", check_tensor("whole", whole, dual=True), dim)
             fitting = [n for n in self._sides(side) if n.partition.total == whole.shape[dim]]
             if not fitting:
                 raise ValueError(
@@ -136,7 +144,7 @@ class DistGraph:
                 check_rows("rows", spread.local, spread.dim, len(sides[-1].ids), why)
             nodes = _only(fitting or sides[-1:])
         order = DistTensor(nodes.ids, nodes.partition).full()
-        return spread._take("DistGraph.unshard", order.argsort())
+        return take_rows(spread, "DistGraph.unshard", order.argsort())
 
     def __repr__(self) -> str:
         return (
@@ -144,74 +152,93 @@ class DistGraph:
             f"partition={self.partition})"
         )
 
-    def _assemble(
-        self,
-        num_nodes: int | tuple[int, int],
-        sources: Nodes,
-        targets: Nodes,
-        src: Tensor,
-        dst: Tensor,
-        edge_ids: Tensor,
-        weight: Tensor | None = None,
-    ) -> None:
-        """Collective. Take this rank's own edges, whose ends are in the partitions' numbering."""
-        group = current_job().graph
-        self.num_nodes, self._sources, self._targets = num_nodes, sources, targets
+    def _adopt(self, topology: Topology) -> None:
+        sources, targets = topology.sources, topology.targets
+        self.num_nodes, self.num_edges = topology.num_nodes, topology.num_edges
         self.src_node_ids, self.node_ids = sources.ids, targets.ids
-        self.src_partition = sources.partition._of_rows(sources.ids)
-        self.partition = targets.partition._of_rows(targets.ids)
-        first = self.partition.offsets[group.rank]
-        by_target = kernels_for(group.device).group(dst - first, len(self.node_ids))
-        order = by_target.col
-        self.edge_ids = edge_ids.index_select(0, order)
-        self.edge_weight = None if weight is None else weight.index_select(0, order)
-        self.src = Plan(src.index_select(0, order), self.src_partition)
-        self.dst = Plan(dst.index_select(0, order), self.partition)
-        self.num_edges = self.dst._entries.total
-        # Edges are sorted by destination, so this pattern's entries are the edges in order.
-        self._incoming = Csr(by_target.ptr, self.src._gather.slots)
-        self._matrices: dict[Hashable, Matrix] = {}
-        self._in_degrees: dict[torch.dtype, Tensor] = {}
+        self.src_partition, self.partition = (plan.partition for plan in topology.plans)
+        self.edge_ids, self.edge_weight = topology.edge_ids, topology.weight
+        (self.src, self.dst), self.is_bipartite = topology.plans, sources is not targets
+        self._handle, self._halo = new_handle(topology), size_marker(topology.src.all_rows)
 
     def _sides(self, side: str | None) -> list[Nodes]:
+        sources = Nodes(self.src_partition, self.src_node_ids)
+        targets = Nodes(self.partition, self.node_ids)
         if side is not None:
             check_choice("side", side, ("src", "dst"))
-            return [self._sources if side == "src" else self._targets]
-        return [self._targets] if self._sources is self._targets else [self._sources, self._targets]
+            return [sources if side == "src" else targets]
+        return [sources, targets] if self.is_bipartite else [targets]
 
-    def _matrix(self, key: Hashable, weights: Callable[[], tuple[Tensor | None, ...]]) -> Matrix:
-        """Collective. The operator for fixed edge weights and, optionally, a diagonal.
 
-        It is built at the first use of `key`. That is safe because each use is a checked call.
-        """
-        if key not in self._matrices:
-            with torch.inference_mode(False), torch.no_grad():
-                self._matrices[key] = self._build_matrix(weights)
-        return self._matrices[key]
+def _topology(
+    num_nodes: int | tuple[int, int],
+    sources: Nodes,
+    targets: Nodes,
+    src: Tensor,
+    dst: Tensor,
+    edge_ids: Tensor,
+    weight: Tensor | None = None,
+) -> Topology:
+    """Collective. Of this rank's own edges, whose ends are in the partitions' numbering."""
+    group = current_job().graph
+    first = targets.partition.offsets[group.rank]
+    by_target = kernels_for(group.device).group(dst - first, len(targets.ids))
+    order = by_target.col
+    plans = (
+        Plan(src.index_select(0, order), with_row_ids(sources.partition, sources.ids)),
+        Plan(dst.index_select(0, order), with_row_ids(targets.partition, targets.ids)),
+    )
+    weight = None if weight is None else weight.index_select(0, order)
+    edge_ids = edge_ids.index_select(0, order)
+    return Topology(num_nodes, plans, (sources, targets), by_target.ptr, edge_ids, weight)
 
-    @operation("plan", calls=0)
-    def _build_matrix(self, weights: Callable[[], tuple[Tensor | None, ...]]) -> Matrix:
-        return Matrix(self.src._gather, self.dst._gather, self._pulled, *weights())
 
-    @functools.cached_property
-    def _pulled(self) -> Tensor:
-        return choose_pulled(self.src._gather, self.dst._gather)
+def assembled(*parts: Any) -> DistGraph:
+    """Collective. A graph of edges that are in place already. The arguments are `_topology`'s."""
+    return graph_for(_topology(*parts))
 
-    @functools.cached_property
-    def _loops(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Which edges are self loops; the nodes that have any, and the last loop of each."""
-        with torch.inference_mode(False):
-            is_loop = self.src._gather.slots == self.dst._gather.slots
-            loops = is_loop.nonzero().view(-1)
-            nodes, counts = self.dst._gather.slots[loops].unique_consecutive(return_counts=True)
-            return is_loop, nodes, loops[counts.cumsum(0) - 1]
 
-    @functools.cached_property
-    def _outgoing(self) -> tuple[Csr, Tensor]:
-        """The transpose of `_incoming`, and the edge behind each of its entries."""
-        refuse_capture(self.node_ids.device)
-        edges = self.src._gather.by_slot
-        return Csr(edges.ptr, self.dst._gather.slots.index_select(0, edges.col)), edges.col
+def graph_for(topology: Topology) -> DistGraph:
+    graph = object.__new__(DistGraph)
+    graph._adopt(topology)
+    return graph
+
+
+def graph_from(
+    like: DistGraph, handle: Tensor, halo: int, plans: list[Plan], edge_ids: Tensor, num_edges: int
+) -> DistGraph:
+    """Not collective. A graph without weights on the nodes of `like`, in compiled code."""
+    graph = object.__new__(DistGraph)
+    graph.num_nodes, graph.is_bipartite = like.num_nodes, like.is_bipartite
+    graph.src_partition, graph.src_node_ids = like.src_partition, like.src_node_ids
+    graph.partition, graph.node_ids = like.partition, like.node_ids
+    graph.edge_ids, graph.edge_weight, graph.num_edges = edge_ids, None, num_edges
+    (graph.src, graph.dst), graph._handle, graph._halo = plans, handle, size_marker(halo)
+    return graph
+
+
+def graph_handle(graph: DistGraph) -> Tensor:
+    """What operators are given for the graph."""
+    return graph._handle
+
+
+def topology_of(graph: DistGraph) -> Topology:
+    return target_of(graph._handle)
+
+
+def halo_rows(graph: DistGraph) -> int:
+    """How many source slots this rank has: its own sources, and the remote ones that it reads."""
+    return graph._halo.shape[0]
+
+
+def check_graph(graph: object) -> DistGraph:
+    if not isinstance(graph, DistGraph):
+        raise TypeError(
+            f"graph must be a gs.DistGraph, but is a {type(graph).__name__}; build one with "
+            "gs.DistGraph.from_global(edge_index, num_nodes)"
+        )
+    check_plan_job(graph.src, current_job())
+    return graph
 
 
 def _only(sides: list[Nodes]) -> Nodes:

@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._checks import check_choice
-from .._control import header, operation
-from .._kernels import ACCUMULATOR
-from ..comm import all_reduce, axis_group
-from ..ops import Rows, unwrap
+from .. import comm, ops
+from ..comm import all_reduce
 from ..tensor import DistTensor
-from ._recompute import recomputing
+from ._inputs import Rows, check_one_of
 
-_OP = "BatchNorm"
+_TOO_FEW = (
+    "BatchNorm needs more than 1 value per channel to take statistics, but all ranks together "
+    "have 1; use a larger batch, or call .eval()"
+)
 
 
 class BatchNorm(nn.BatchNorm1d):
@@ -35,7 +35,7 @@ class BatchNorm(nn.BatchNorm1d):
     """
 
     def __init__(self, num_features: int, *args: Any, axis: str = "world", **options: Any) -> None:
-        check_choice("axis", axis, ("world", "graph", "data"))
+        check_one_of("axis", axis, ("world", "graph", "data"))
         super().__init__(num_features, *args, **options)
         self.axis = axis
 
@@ -47,7 +47,7 @@ class BatchNorm(nn.BatchNorm1d):
         return f"{super().extra_repr()}, axis={self.axis!r}"
 
 
-@operation(_OP)
+@ops.profiled("BatchNorm")
 def batch_norm(
     module: nn.BatchNorm1d, x: Rows, axis: str = "world", allow_single_element: bool = False
 ) -> Rows:
@@ -56,31 +56,26 @@ def batch_norm(
     Collective as `BatchNorm` is. With `allow_single_element`, a batch of one row or none uses the
     running statistics, as in PyG.
     """
-    group = axis_group(axis)
-    with group.checking():
-        rows = _checked(module, x, group.device)
+    with comm.checking(axis):
+        rows = _checked(module, x)
     count = None
     if module.training or module.running_mean is None:
-        group.check_collective(header(_OP, axis=axis, dtype=rows.dtype, channels=rows.shape[1]))
-        count = sum(group.all_gather_json(rows.numel() // module.num_features))
-    if count is None or (count <= 1 and allow_single_element):
+        count = all_reduce(torch.full((), rows.numel() // module.num_features, device="cpu"), axis)
+    if count is None or (allow_single_element and count <= 1):
         state = (module.running_mean, module.running_var, module.weight, module.bias)
         y = F.batch_norm(rows, *state, eps=module.eps)
-    elif count == 1:
-        raise ValueError(
-            "BatchNorm needs more than 1 value per channel to take statistics, but all ranks "
-            "together have 1; use a larger batch, or call .eval()"
-        )
     else:
+        ops.require(count != 1, _TOO_FEW)
         y = _normalised(module, rows, count, axis)
     if isinstance(x, DistTensor):
         return DistTensor(y.transpose(1, 2) if x.dim == 1 else y, x.partition, x.dim)
     return y
 
 
-def _checked(module: nn.BatchNorm1d, x: object, device: torch.device) -> Tensor:
+def _checked(module: nn.BatchNorm1d, x: object) -> Tensor:
     """This rank's rows, with the channels in dimension 1."""
-    rows, dim = unwrap("x", x, 0, device)
+    rows, dim = ops.local_rows("x", x)
+    device = rows.device
     channels = 2 if dim == 1 else 1
     if rows.dim() not in (channels + 1, 3) or rows.shape[channels] != module.num_features:
         raise ValueError(
@@ -89,7 +84,7 @@ def _checked(module: nn.BatchNorm1d, x: object, device: torch.device) -> Tensor:
         )
     state = module.running_mean if module.weight is None else module.weight
     state = rows if state is None else state
-    fits = rows.is_floating_point() and state.dtype in (rows.dtype, ACCUMULATOR[rows.dtype])
+    fits = rows.is_floating_point() and state.dtype in (rows.dtype, ops.accumulator(rows.dtype))
     if not fits or state.device != device:
         raise TypeError(
             f"x must be floating point and like BatchNorm's state, {state.dtype} on "
@@ -98,13 +93,14 @@ def _checked(module: nn.BatchNorm1d, x: object, device: torch.device) -> Tensor:
     return rows.transpose(1, 2) if dim == 1 else rows
 
 
-def _normalised(module: nn.BatchNorm1d, x: Tensor, count: int, axis: str) -> Tensor:
+def _normalised(module: nn.BatchNorm1d, x: Tensor, count: Tensor, axis: str) -> Tensor:
     """Collective. The variance is taken round the mean, so a large mean costs no digits."""
-    wide, others = x.to(ACCUMULATOR[x.dtype]), (0, *range(2, x.dim()))
-    mean = all_reduce(wide.sum(others, keepdim=True), axis) / max(count, 1)
+    wide, others = x.to(ops.accumulator(x.dtype)), (0, *range(2, x.dim()))
+    divisor = count.clamp(min=1)
+    mean = all_reduce(wide.sum(others, keepdim=True), axis) / divisor
     centred = wide - mean
-    variance = all_reduce((centred * centred).sum(others, keepdim=True), axis) / max(count, 1)
-    if module.training and module.track_running_stats and not recomputing():
+    variance = all_reduce((centred * centred).sum(others, keepdim=True), axis) / divisor
+    if module.training and module.track_running_stats:
         _track(module, mean.detach(), variance.detach(), count)
     scale = (variance + module.eps).rsqrt()
     if module.weight is not None:
@@ -113,12 +109,17 @@ def _normalised(module: nn.BatchNorm1d, x: Tensor, count: int, axis: str) -> Ten
     return (y if module.bias is None else y.add_(module.bias.view_as(scale))).to(x.dtype)
 
 
-def _track(module: Any, mean: Tensor, variance: Tensor, count: int) -> None:
-    module.num_batches_tracked += 1
-    if count:
-        rate = module.momentum
-        if rate is None:  # left on the device, so that the host does not wait for it
-            rate = module.num_batches_tracked.to(module.running_mean.dtype).reciprocal()
-        unbiased = variance * (count / (count - 1))
-        for running, batch in (module.running_mean, mean), (module.running_var, unbiased):
-            running.lerp_(batch.view(-1).to(running.dtype), rate)
+def _track(module: Any, mean: Tensor, variance: Tensor, count: Tensor) -> None:
+    if (first := ops.is_first_run()) is False:
+        return
+    module.num_batches_tracked += first
+    rate = module.momentum
+    if rate is None:  # left on the device, so that the host does not wait for it
+        rate = module.num_batches_tracked.to(module.running_mean.dtype).reciprocal()
+    if isinstance(first, Tensor):  # compiled code cannot branch on these
+        rate = (rate * (first & (count > 0)).to(mean.device, torch.float64)).to(module.running_mean)
+    elif not count:
+        return
+    unbiased = variance * (count.double() / (count - 1))
+    for running, batch in (module.running_mean, mean), (module.running_var, unbiased):
+        running.lerp_(batch.view(-1).to(running.dtype), rate)

@@ -9,18 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._checks import check_choice, check_rows
-from .._control import operation
-from .._job import current_job
-from .._kernels import ACCUMULATOR
+from .. import comm, ops
 from ..graph import DistGraph
-from ..ops import aggregate_halo, per_row, softmax, unwrap
+from ..ops import accumulator, dist_aggregate, dist_gather, dist_softmax, linear
 from ._dropout import Dropout
-from ._inputs import Features, Sides, checked_sides, dense, fit, like_input
-from ._linear import linear
-from ._self_loops import with_self_loops
+from ._inputs import Features, Sides, check_one_of, checked_sides, dense, fit, like_input
 
-_OP = "GATConv"
 _FILLS = {"mean": "mean", "sum": "sum", "add": "sum", "max": "amax", "min": "amin", "mul": "prod"}
 
 
@@ -61,7 +55,7 @@ class GATConv(nn.Module):
     ) -> None:
         super().__init__()
         if isinstance(fill_value, str):
-            check_choice("fill_value", fill_value, _FILLS)
+            check_one_of("fill_value", fill_value, _FILLS)
         self.in_channels, self.out_channels, self.heads = in_channels, out_channels, heads
         self.concat, self.negative_slope, self.residual = concat, negative_slope, residual
         self.add_self_loops, self.edge_dim, self.fill_value = add_self_loops, edge_dim, fill_value
@@ -99,7 +93,7 @@ class GATConv(nn.Module):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    @operation(_OP)
+    @ops.profiled("GATConv")
     def forward(
         self,
         x: Sides,
@@ -114,15 +108,17 @@ class GATConv(nn.Module):
         `return_attention_weights` the result is `(y, (edge_index, weights))` for this rank's
         edges, added loops included, in the caller's node numbers.
         """
-        with current_job().graph.checking():
+        with comm.checking():
             sources, targets, attributes = self._checked(x, graph, edge_attr)
-        edges = with_self_loops(graph).graph if self.add_self_loops else graph
+        looped = ops.with_self_loops(graph) if self.add_self_loops else None
+        edges = graph if looped is None else looped.graph
         values, by_source, by_target = self._project(sources, targets)
-        weights = softmax(
-            self._logits(by_source, by_target, attributes, graph, edges), edges.dst._gather
+        weights = dist_softmax(
+            self._logits(by_source, by_target, attributes, graph, looped), edges.dst
         )
         weights = self.attention_dropout(weights, edges.edge_ids)
-        y = aggregate_halo(_OP, values.unflatten(1, self.att_src.shape[1:]), edges, weights)
+        values = values.unflatten(1, self.att_src.shape[1:])
+        y = dist_aggregate(values, edges, weights, dtype=accumulator(values.dtype))
         y = y if self.concat else y.mean(1)
         if self.res is not None and targets is not None:
             y += linear(targets, self.res.weight).unflatten(1, y.shape[1:])
@@ -133,7 +129,7 @@ class GATConv(nn.Module):
         if not return_attention_weights:
             return result
         ends = (edges.src, edges.src_node_ids), (edges.dst, edges.node_ids)
-        edge_index = torch.stack([plan._gather.apply(_OP, ids, False) for plan, ids in ends])
+        edge_index = torch.stack([dist_gather(ids, plan) for plan, ids in ends])
         return result, (edge_index, weights.to(y.dtype))
 
     def extra_repr(self) -> str:
@@ -147,7 +143,7 @@ class GATConv(nn.Module):
         values = linear(sources, lin.weight)
         src_side, dst_side = (sources, lin), (targets, self.lin or self.lin_dst)
         if values.shape[1] < sources.shape[1]:  # start from the narrower rows
-            src_side = (values.to(ACCUMULATOR[lin.weight.dtype]), None)
+            src_side = (values.to(accumulator(lin.weight.dtype)), None)
             dst_side = src_side if targets is sources and self.lin else dst_side
         by_target = None if targets is None else _scores(*dst_side, self.att_dst)
         return values, _scores(*src_side, self.att_src), by_target
@@ -158,40 +154,41 @@ class GATConv(nn.Module):
         by_target: Tensor | None,
         attributes: Tensor | None,
         graph: DistGraph,
-        edges: DistGraph,
+        looped: Any,
     ) -> Tensor:
-        """Collective. `[E, heads]` for `edges`, which is `graph` with its loops."""
-        logits = edges.src._gather.apply(_OP, by_source, False)
+        """Collective. `[E, heads]`, for the edges of `looped` if that is not None."""
+        edges = graph if looped is None else looped.graph
+        logits = dist_gather(by_source, edges.src)
         if by_target is not None:
-            logits += edges.dst._gather.apply(_OP, by_target, False)
+            logits += dist_gather(by_target, edges.dst)
         if attributes is not None:
             scores = _scores(attributes, self.lin_edge, self.att_edge)
-            if self.add_self_loops:
-                loops = _scores(self._fill(attributes, graph), self.lin_edge, self.att_edge)
-                scores = with_self_loops(graph).arrange(scores, loops)
+            if looped is not None:
+                loops = _scores(self._fill(attributes, graph, looped), self.lin_edge, self.att_edge)
+                scores = looped.arrange(scores, loops)
             logits += scores
         return F.leaky_relu(logits, self.negative_slope, inplace=self.negative_slope >= 0)
 
-    def _fill(self, attributes: Tensor, graph: DistGraph) -> Tensor:
-        """The attributes of each of this rank's nodes' loops. Their edges are all here."""
-        nodes, width, fill = len(graph.node_ids), attributes.shape[1], self.fill_value
+    def _fill(self, attributes: Tensor, graph: DistGraph, looped: Any) -> Tensor:
+        """Collective. The attributes of this rank's nodes' loops. Their edges are all here."""
+        nodes, width, fill = graph.node_ids.shape[0], attributes.shape[1], self.fill_value
         if fill is None or isinstance(fill, int | float):
             return attributes.new_full((), 1.0 if fill is None else fill).expand(nodes, width)
         if not isinstance(fill, str):
             value = torch.as_tensor(fill, dtype=attributes.dtype)
             return value.to(attributes.device).expand(nodes, width)
-        wide = attributes.to(ACCUMULATOR[attributes.dtype])
+        wide = attributes.to(accumulator(attributes.dtype))
         # Old loops go to a spare row.
-        owner = graph.dst._gather.slots.long().masked_fill(~with_self_loops(graph).kept, nodes)
+        owner = dist_gather(torch.arange(nodes, device=wide.device), graph.dst)
+        owner = owner.masked_fill(~looped.kept, nodes)
         start = wide.new_full((nodes + 1, width), fill == "mul")
-        index = per_row(owner, wide).expand_as(wide)
+        index = owner[:, None].expand_as(wide)
         return start.scatter_reduce(0, index, wide, _FILLS[fill], include_self=False)[:nodes]
 
     def _checked(
         self, x: Sides, graph: DistGraph, edge_attr: Features | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        job = current_job()
-        sources, targets, dim = checked_sides(x, graph, job)
+        sources, targets, dim = checked_sides(x, graph)
         if dim or sources.dim() != 2:
             raise ValueError(
                 f"GATConv needs x of the shape [rows, channels], as in PyG, but got "
@@ -199,8 +196,8 @@ class GATConv(nn.Module):
             )
         attributes = None
         if edge_attr is not None and self.lin_edge is not None:
-            attributes = unwrap("edge_attr", edge_attr, 0, job.device)[0]
-            check_rows("edge_attr", attributes, 0, len(graph.edge_ids), "as graph.edge_ids has")
+            edges, why = graph.edge_ids.shape[0], "as graph.edge_ids has"
+            attributes, _ = ops.local_rows("edge_attr", edge_attr, 0, edges, why)
             attributes = attributes[:, None] if attributes.dim() == 1 else attributes.flatten(1)
         for name, lin, rows in (
             ("x", self.lin or self.lin_src, sources),
@@ -215,7 +212,7 @@ class GATConv(nn.Module):
 
 def _scores(x: Any, lin: nn.Linear | None, att: Any) -> Tensor:
     """`<lin(x), att>` per head. Folding `att` into the weight skips the wide product."""
-    att = att[0].to(ACCUMULATOR[att.dtype])
+    att = att[0].to(accumulator(att.dtype))
     with torch.autocast(x.device.type, enabled=False):
         if lin is None:
             return linear(x, torch.block_diag(*att))

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from .._control import INPUT_ERRORS, operation
-from .._engine import Epilogue
-from .._job import current_job
-from .._kernels import ACCUMULATOR
+from .. import comm, ops
 from ..graph import DistGraph
-from ..ops import Rows, aggregate_halo, checked_sources, per_row, rewrap, rows_back, rows_first
-from ..tensor import DistTensor
-from ._linear import linear
-
-_OP = "dist_aggregate"
+from ..ops import dist_aggregate, dist_gather, dist_scatter, linear
+from ._inputs import Rows, dense, fit, like_input
 
 
 class GCNConv(nn.Module):
@@ -54,11 +51,7 @@ class GCNConv(nn.Module):
         self.improved, self.cached, self.normalize = improved, cached, normalize
         self.add_self_loops = normalize if add_self_loops is None else add_self_loops
         self.bias = nn.Parameter(torch.empty(out_channels)) if bias else None
-        self.lin: nn.Linear = (
-            nn.Linear(in_channels, out_channels, bias=False)
-            if in_channels >= 0
-            else nn.LazyLinear(out_channels, bias=False)
-        )
+        self.lin = dense(in_channels, out_channels)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -70,97 +63,77 @@ class GCNConv(nn.Module):
 
     def forward(self, x: Rows, graph: DistGraph, edge_weight: Tensor | None = None) -> Rows:
         """`x` is `[rows, in_channels]` or `[B, rows, in_channels]`; `edge_weight` is `[E]`."""
-        rows, dim = self._checked(x, graph, edge_weight)
+        with comm.checking():
+            rows, dim = self._checked(x, graph, edge_weight)
         weight = self.lin.weight
         if torch.is_autocast_enabled(rows.device.type):  # round where PyG does
-            y = self._propagate(linear(rows, weight), dim, graph, edge_weight, None)
+            y = propagate(self, linear(rows, weight), dim, graph, edge_weight)
             y = y if self.bias is None else y + self.bias
         elif weight.shape[1] <= weight.shape[0]:
             # On a tie too: if x needs no gradient, the backward then has nothing to aggregate.
-            y = linear(self._propagate(rows, dim, graph, edge_weight, None), weight, self.bias)
+            y = linear(propagate(self, rows, dim, graph, edge_weight), weight, self.bias)
         else:
-            y = self._propagate(linear(rows, weight), dim, graph, edge_weight, self.bias)
-        return rewrap(x, y, graph.partition, dim)
+            y = propagate(self, linear(rows, weight), dim, graph, edge_weight, self.bias)
+        return like_input(x, y, graph, dim)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}"
 
-    @operation(_OP, calls=0)
-    def _checked(
-        self, x: Tensor | DistTensor, graph: DistGraph, edge_weight: Tensor | None
-    ) -> tuple[Tensor, int]:
-        job = current_job()
-        try:
-            rows, dim = checked_sources(x, graph, edge_weight, -2, job)
-            if nn.parameter.is_lazy(self.lin.weight):
-                self.lin(rows.detach().narrow(dim, 0, 0).to(self.lin.weight.dtype))
-                nn.init.xavier_uniform_(self.lin.weight)
-            check_features(self, rows, self.lin.weight)
-            weight = graph.edge_weight if edge_weight is None else edge_weight
-            if weight is not None and weight.dim() != 1:
-                raise ValueError(f"GCNConv needs one weight per edge, but got {list(weight.shape)}")
-            if self.normalize and graph._sources is not graph._targets:
-                raise ValueError(
-                    f"GCNConv cannot normalise a bipartite graph ({graph.num_nodes} nodes); "
-                    "pass normalize=False, or use gs.dist_aggregate"
-                )
-        except INPUT_ERRORS as error:
-            job.graph.refuse(error)
+    def _checked(self, x: Rows, graph: DistGraph, edge_weight: Tensor | None) -> tuple[Tensor, int]:
+        rows, dim = ops.source_rows(x, graph, edge_weight, -2)
+        if fit(self, "x", self.lin, rows):
+            nn.init.xavier_uniform_(self.lin.weight)
+        weight = graph.edge_weight if edge_weight is None else edge_weight
+        if weight is not None and weight.dim() != 1:
+            raise ValueError(f"GCNConv needs one weight per edge, but got {list(weight.shape)}")
+        if self.normalize and graph.is_bipartite:
+            raise ValueError(
+                f"GCNConv cannot normalise a bipartite graph ({graph.num_nodes} nodes); "
+                "pass normalize=False, or use gs.dist_aggregate"
+            )
         return rows, dim
 
-    @operation(_OP)
-    def _propagate(
-        self, x: Tensor, dim: int, graph: DistGraph, edge_weight: Tensor | None, bias: Tensor | None
-    ) -> Tensor:
-        x, total = rows_first(x, dim), ACCUMULATOR[x.dtype]
-        given = graph.edge_weight if edge_weight is None else edge_weight
-        loop = (2.0 if self.improved and given is not None else 1.0) * self.add_self_loops
 
-        def weights() -> tuple[Tensor | None, Tensor | None]:
-            weight = None if given is None else given.to(total)
-            return _normalised(graph, weight, loop, total) if self.normalize else (weight, None)
-
-        if edge_weight is None:
-            key = ("gcn", loop, total) if self.normalize else None if given is None else total
-            bias = None if bias is None else bias.to(total).expand(x.shape[1:]).contiguous()
-            return rows_back(
-                graph._matrix(key, weights).apply(_OP, x, False, Epilogue(bias=bias)), dim
-            )
-        weight, diagonal = weights()
-        y = aggregate_halo(_OP, x, graph, weight)
-        y = y if diagonal is None else torch.addcmul(y, per_row(diagonal, y), x.to(total))
-        return rows_back((y if bias is None else y + bias).to(x.dtype), dim)
-
-
-def check_features(layer: nn.Module, x: Tensor, weight: Tensor) -> None:
-    """Check `x` against a linear layer's weight before one rank fails alone in the product."""
-    name = type(layer).__name__
-    if x.shape[-1] != weight.shape[1]:
-        raise ValueError(
-            f"x must have {name}'s {weight.shape[1]} input channels in its last dimension, but has "
-            f"the shape {list(x.shape)}"
-        )
-    mixed = torch.is_autocast_enabled(x.device.type) and x.is_floating_point()
-    if (x.dtype != weight.dtype and not mixed) or x.device != weight.device:
-        raise TypeError(
-            f"x must be like {name}'s parameters, {weight.dtype} on {weight.device}, but is "
-            f"{x.dtype} on {x.device}; convert one of them with .to()"
-        )
+@ops.profiled("dist_aggregate")
+def propagate(
+    layer: Any,
+    x: Tensor,
+    dim: int,
+    graph: DistGraph,
+    edge_weight: Tensor | None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Collective. The aggregation of a layer with GCNConv's options, ours or PyG's."""
+    if not layer.normalize:
+        return dist_aggregate(x, graph, edge_weight, dim=dim, bias=bias)
+    weighted = edge_weight is not None or graph.edge_weight is not None
+    loop = 0 if not layer.add_self_loops else 2 if layer.improved and weighted else 1
+    if edge_weight is None:
+        return dist_aggregate(x, graph, _NORMALISED[loop], dim=dim, bias=bias)
+    total = ops.accumulator(x.dtype)
+    weight, diagonal = _normalised(graph, total, loop, edge_weight)
+    y = dist_aggregate(x, graph, weight, dim=dim, dtype=total)
+    if diagonal is not None:
+        y = torch.addcmul(y, diagonal[(..., *[None] * (x.dim() - 1 - dim))], x.to(total))
+    return (y if bias is None else y + bias).to(x.dtype)
 
 
 def _normalised(
-    graph: DistGraph, weight: Tensor | None, loop: float, dtype: torch.dtype
+    graph: DistGraph, dtype: torch.dtype, loop: int, weight: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """Collective. The edges' normalised weights, and the diagonal that stands for self loops."""
-    src, dst, op = graph.src._gather, graph.dst._gather, "GCNConv (normalising)"
-    if weight is None:
-        weight = torch.ones_like(src.slots, dtype=dtype)
-    diagonal = weight.new_full((dst.own_rows,), loop)
+    weight = graph.edge_weight if weight is None else weight
+    weight = torch.ones_like(graph.edge_ids, dtype=dtype) if weight is None else weight.to(dtype)
+    diagonal: Any = 0
     if loop:
-        is_loop, nodes, last = graph._loops
-        diagonal = diagonal.index_put((nodes,), weight.index_select(0, last))  # as in PyG
+        is_loop, last = ops.self_loops(graph)
+        diagonal = torch.cat([weight, weight.new_full((1,), loop)]).index_select(0, last)  # as PyG
         weight = weight.masked_fill(is_loop, 0)
-    degree = dst.apply(op, weight, True) + diagonal
+    degree = dist_scatter(weight, graph.dst) + diagonal
     scale = degree.masked_fill(degree == 0, 1).rsqrt().masked_fill(degree == 0, 0)
-    weight = src.apply(op, scale, False) * weight * dst.apply(op, scale, False)
+    weight = dist_gather(scale, graph.src) * weight * dist_gather(scale, graph.dst)
     return weight, scale * diagonal * scale if loop else None
+
+
+# By the weight of an added self loop.
+_NORMALISED = [ops.FixedWeights(functools.partial(_normalised, loop=loop)) for loop in range(3)]

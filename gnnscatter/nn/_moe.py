@@ -9,18 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._checks import check_count
-from .._control import header, operation
+from .. import comm, ops
 from .._engine import Plan
-from .._job import current_job
-from .._kernels import ACCUMULATOR, kernels_for
 from .._parallel import ShardedParameter, mean_loss
-from ..ops import dist_gather, dist_scatter, unwrap
+from ..mesh import current_mesh
+from ..ops import dist_gather, dist_scatter
 from ..partition import Partition
 from ..tensor import DistTensor
-from ._gcn import check_features
-
-_OP = "MoE"
+from ._inputs import checked_count, fit
 
 
 class MoE(nn.Module):
@@ -58,15 +54,15 @@ class MoE(nn.Module):
         normalize: bool | None = None,
     ) -> None:
         super().__init__()
-        if not 1 <= check_count("top_k", top_k) <= check_count("num_experts", num_experts):
+        if not 1 <= checked_count("top_k", top_k) <= checked_count("num_experts", num_experts):
             raise ValueError(f"top_k must be from 1 to num_experts={num_experts}, but is {top_k}")
-        job = current_job()
+        mesh = current_mesh()
         self.channels, self.hidden_channels = channels, hidden_channels
         self.out_channels = channels if out_channels is None else out_channels
         self.num_experts, self.top_k, self.activation = num_experts, top_k, activation
         self.normalize = top_k > 1 if normalize is None else normalize
-        self._experts = Partition.even(num_experts, job.graph.size)
-        mine = torch.arange(*self._experts.offsets[job.graph.rank : job.graph.rank + 2])
+        self._experts = Partition.even(num_experts, mesh.graph_size)
+        mine = torch.arange(*self._experts.offsets[mesh.graph_rank : mesh.graph_rank + 2])
 
         def per_expert(*shape: int) -> ShardedParameter:
             return ShardedParameter(torch.empty(len(mine), *shape), mine, num_experts)
@@ -92,7 +88,7 @@ class MoE(nn.Module):
                     uniform = torch.rand(values.shape, generator=stream, device="cpu")
                     values.copy_((2 * uniform - 1) / weight.shape[2] ** 0.5)
 
-    @operation(_OP)
+    @ops.profiled("MoE")
     def forward(self, x: Tensor | DistTensor, *, return_balance_loss: bool = False) -> Any:
         """`x` is `[..., channels]`.
 
@@ -101,15 +97,15 @@ class MoE(nn.Module):
         experts: 1 if they are used evenly. It is a `gs.mean_loss`, to be added to the step's loss.
         Inside a model under `gs.parallelize` it is a whole tensor, which `gs.mean_loss` takes.
         """
-        job = current_job()
-        with (job.world if return_balance_loss else job.graph).checking():
+        axis = "world" if return_balance_loss else "graph"
+        with comm.checking(axis):
             local = self._checked(x)
-        rows, total = local.reshape(-1, self.channels), ACCUMULATOR[self.router.weight.dtype]
+        rows, total = local.reshape(-1, self.channels), ops.accumulator(self.router.weight.dtype)
         with torch.autocast(rows.device.type, enabled=False):  # rounding would change the routes
             probabilities = F.linear(rows.to(total), self.router.weight.to(total)).softmax(1)
         gates, choices = probabilities.topk(self.top_k)
         gates = gates / gates.sum(1, keepdim=True) if self.normalize else gates
-        plan, loads, totals = self._route(choices.reshape(-1), return_balance_loss)
+        plan, loads, totals = self._route(choices.reshape(-1), axis)
         received = dist_scatter(rows.repeat_interleave(self.top_k, 0), plan)
         answers = dist_gather(self._run_experts(received, loads), plan).unflatten(0, gates.shape)
         y = (answers * gates[:, :, None]).sum(1).to(answers.dtype)
@@ -117,43 +113,45 @@ class MoE(nn.Module):
         result = DistTensor(y, x.partition, x.dim) if isinstance(x, DistTensor) else y
         if not return_balance_loss:
             return result
-        shares = totals.to(probabilities) * (self.num_experts / max(int(totals.sum()), 1))
+        shares = totals.to(probabilities) * (self.num_experts / totals.sum().clamp(min=1).double())
         return result, mean_loss((probabilities * shares).sum(1))
 
     def extra_repr(self) -> str:
         return f"{self.channels}, {self.hidden_channels}, {self.num_experts}, top_k={self.top_k}"
 
     def _checked(self, x: Tensor | DistTensor) -> Tensor:
-        job = current_job()
-        local = unwrap("x", x, 0, job.device)[0]
-        check_features(self, local, self.router.weight)
-        if len(self._experts.sizes) != job.graph.size:
+        local, ranks = ops.local_rows("x", x)[0], current_mesh().graph_size
+        fit(self, "x", self.router, local)
+        if len(self._experts.sizes) != ranks:
             raise ValueError(
                 f"this MoE was built for a graph group of {len(self._experts.sizes)} ranks, "
-                f"but this one has {job.graph.size}; build it anew and use gs.load"
+                f"but this one has {ranks}; build it anew and use gs.load"
             )
         return local
 
-    def _route(self, choices: Tensor, everywhere: bool) -> tuple[Plan, list[int], Tensor]:
+    def _route(self, choices: Tensor, axis: str) -> tuple[Plan, list[int], Tensor]:
         """Collective. Give each choice a row on its expert's rank, ordered by expert, then rank.
 
-        Also counts the rows of the local experts, and of all (`everywhere`: over all replicas).
+        Also counts the rows of the local experts, and of all experts over the axis.
         """
-        job = current_job()
-        group = job.world if everywhere else job.graph
-        group.check_collective(
-            header(_OP, experts=self.num_experts, top_k=self.top_k, balance=everywhere)
+        mesh, (ordered, order) = current_mesh(), choices.sort(stable=True)
+        experts = torch.arange(self.num_experts + 1, device=choices.device)
+        starts = torch.searchsorted(ordered, experts)
+        # A sum of tables that each have one rank's row. Only equal layers have equal shapes.
+        ranks, rank = (
+            (mesh.size, mesh.rank) if axis == "world" else (mesh.graph_size, mesh.graph_rank)
         )
-        by_expert = kernels_for(choices.device).group(choices, self.num_experts)
-        shared = torch.tensor(group.all_gather_json(by_expert.ptr.diff().tolist()), device="cpu")
-        counts = shared[job.graph.ranks] if everywhere else shared
+        table = torch.zeros(ranks, self.num_experts, self.top_k, dtype=torch.int64, device="cpu")
+        table[rank, :, 0] = starts.diff().cpu()
+        shared = comm.all_reduce(table, axis)[..., 0]
+        counts = shared[rank - mesh.graph_rank :][: mesh.graph_size]
         loads = counts.sum(0)
-        first = loads.cumsum(0) - loads + counts[: job.graph.rank].sum(0)
-        index = (first.to(choices.device) - by_expert.ptr[:-1])[choices]
-        index[by_expert.col] += torch.arange(len(choices), device=choices.device)
-        per_rank = loads.split(self._experts.sizes)
-        plan = Plan(index, Partition(int(each.sum()) for each in per_rank))
-        return plan, per_rank[job.graph.rank].tolist(), shared.sum(0)
+        first = loads.cumsum(0) - loads + counts[: mesh.graph_rank].sum(0)
+        places = (first.to(choices.device) - starts[:-1])[ordered]
+        places += torch.arange(choices.shape[0], device=choices.device)
+        per_rank = [each.tolist() for each in loads.split(self._experts.sizes)]
+        plan = Plan(places.scatter(0, order, places), Partition([sum(each) for each in per_rank]))
+        return plan, per_rank[mesh.graph_rank], shared.sum(0)
 
     def _run_experts(self, rows: Tensor, loads: list[int]) -> Tensor:
         stacks: list[Tensor] = [self.weight1, self.bias1, self.weight2, self.bias2]

@@ -9,15 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._control import operation
-from .._job import current_job
-from .._kernels import ACCUMULATOR
+from .. import comm, ops
 from ..graph import DistGraph
-from ..ops import aggregate_halo, in_degree, rows_back, rows_first
+from ..ops import dist_aggregate, dist_gather, dist_scatter, linear
 from ._inputs import Sides, checked_sides, dense, fit, like_input
-from ._linear import linear, outer_sum
 
-_OP = "dist_aggregate"
 _AGGREGATIONS = ("mean", "sum", "add", "max", "min")
 
 
@@ -98,60 +94,39 @@ class SAGEConv(nn.Module):
             if own is None or dim or torch.is_autocast_enabled(y.device.type):
                 y = _plus(linear(y, weight, bias), own)
             else:
-                y = _AddProduct.apply(own, y, weight)
+                y = ops.add_linear_(own, y, weight)
         return like_input(x, F.normalize(y, dim=-1) if self.normalize else y, graph, dim)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, aggr={self.aggr}"
 
-    @operation(_OP, calls=0)
     def _checked(self, x: Sides, graph: DistGraph) -> tuple[Tensor, Tensor | None, int]:
-        job = current_job()
-        with job.graph.checking():
-            sources, targets, dim = checked_sides(x, graph, job)
+        with comm.checking():
+            sources, targets, dim = checked_sides(x, graph)
             fit(self, "x", self.lin_l, sources, len(self._ways))
             if self.root_weight and targets is not None:
                 fit(self, "x[1]", self.lin_r, targets)
         return sources, targets, dim
 
 
-class _AddProduct(torch.autograd.Function):
-    """`y += x W^T` with no temporary, and with the input's gradient in recycled memory."""
-
-    @staticmethod
-    def forward(ctx: Any, y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.mark_dirty(y)
-        ctx.save_for_backward(x, weight)
-        return y.addmm_(x, weight.T)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        _, for_x, for_weight = ctx.needs_input_grad
-        return (
-            grad,
-            linear(grad, weight.T) if for_x else None,
-            outer_sum(grad, x) if for_weight else None,
-        )
-
-
 def _plus(y: Tensor, other: Tensor | None) -> Tensor:
-    """In place, except on a batch: that may be an empty view, which autograd would cut loose."""
+    """In place, except on a batch, which may be an empty view that autograd would cut loose."""
     if other is None:
         return y
     return y.add_(other) if y.dim() == 2 else (y + other).to(y.dtype)
 
 
-@operation(_OP)
 def _aggregate(x: Tensor, dim: int, graph: DistGraph, way: Any) -> Tensor:
-    x, total = rows_first(x, dim), ACCUMULATOR[x.dtype]
-    if way in ("max", "min"):
-        return rows_back(aggregate_halo(_OP, x, graph, None, way).to(x.dtype), dim)
-    if way == "mean":  # as weights, so that the backward has no pass of its own for the division
-        matrix = graph._matrix(
-            ("mean", total),
-            lambda: (in_degree(graph, total).reciprocal()[graph.dst._gather.slots],),
-        )
-    else:
-        matrix = graph._matrix(None, lambda: (None,))
-    return rows_back(matrix.apply(_OP, x, False), dim)
+    reduce = way if way in ("max", "min") else "sum"
+    return dist_aggregate(
+        x, graph, _MEAN if way == "mean" else ops.UNWEIGHTED, dim=dim, reduce=reduce
+    )
+
+
+def _by_in_degree(graph: DistGraph, dtype: torch.dtype) -> Tensor:
+    degree = dist_scatter(torch.ones_like(graph.edge_ids), graph.dst)
+    return dist_gather(degree.to(dtype).reciprocal(), graph.dst)
+
+
+# As weights, so that the backward has no pass of its own for the division.
+_MEAN = ops.FixedWeights(_by_in_degree)

@@ -1,17 +1,33 @@
-"""The differentiable operations, written once for all transports."""
+"""The differentiable operations, and the further parts that `gs.nn`'s layers are made of."""
 
-from ._aggregate import aggregate_halo as aggregate_halo
-from ._aggregate import checked_sources as checked_sources
-from ._aggregate import dist_aggregate
-from ._aggregate import in_degree as in_degree
-from ._indexed import dist_gather, dist_scatter
-from ._rows import Rows as Rows
-from ._rows import per_row as per_row
-from ._rows import rewrap as rewrap
-from ._rows import rows_back as rows_back
-from ._rows import rows_first as rows_first
-from ._rows import unwrap as unwrap
-from ._softmax import dist_softmax
-from ._softmax import softmax as softmax
+from ._aggregate import dist_aggregate, source_rows
+from ._dropout import draw as draw
+from ._dropout import drop as drop
+from ._dropout import dropout
+from ._fixed_weights import UNWEIGHTED, FixedWeights
+from ._indexed import dist_gather, dist_scatter, dist_softmax
+from ._linear import add_linear_, linear
+from ._rows import accumulator, local_rows
+from ._run_time import is_first_run, profiled, require
+from ._run_time import recomputing as recomputing
+from ._self_loops import self_loops, with_self_loops
 
-__all__ = ["dist_aggregate", "dist_gather", "dist_scatter", "dist_softmax"]
+__all__ = [
+    "UNWEIGHTED",
+    "FixedWeights",
+    "accumulator",
+    "add_linear_",
+    "dist_aggregate",
+    "dist_gather",
+    "dist_scatter",
+    "dist_softmax",
+    "dropout",
+    "is_first_run",
+    "linear",
+    "local_rows",
+    "profiled",
+    "require",
+    "self_loops",
+    "source_rows",
+    "with_self_loops",
+]

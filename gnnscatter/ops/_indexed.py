@@ -1,4 +1,4 @@
-"""Gather and scatter."""
+"""Gather, scatter and softmax, by an index or a plan."""
 
 from __future__ import annotations
 
@@ -6,19 +6,37 @@ from typing import Any
 
 from torch import Tensor
 
-from .._checks import check_choice, check_count, check_index, check_partition, check_rows
-from .._control import INPUT_ERRORS, Group, header, operation
-from .._engine import _OUT_OF_RANGE, Plan
+from .._checks import check_choice, check_count, check_index, check_partition, check_rows, differ
+from .._control import INPUT_ERRORS, operation
+from .._engine import (
+    OUT_OF_RANGE,
+    Call,
+    Plan,
+    Planned,
+    check_plan_job,
+    gather,
+    is_direct,
+    plan_index,
+    planned,
+    refuse,
+    routing_of,
+    scatter,
+    shared_sizes,
+    softmax,
+    target_of,
+)
 from .._job import current_job
-from ..comm import Handle
+from .._kernels import ACCUMULATOR
+from ..comm import result_or_handle
 from ..partition import Partition
 from ..tensor import DistTensor
-from ._rows import REDUCTIONS, rewrap, rows_back, rows_first, summable, unwrap
-from ._scatter import start_scatter
+from ._rows import REDUCTIONS, Rows, local_rows, rewrap, rows_back, rows_first, summable
 from ._unplanned import fetch
 
+_GATHER, _SCATTER, _SOFTMAX = Call("dist_gather"), Call("dist_scatter"), Call("dist_softmax")
 
-@operation("dist_gather")
+
+@operation("dist_gather", traceable=True)
 def dist_gather(
     x: Tensor | DistTensor,
     index: Tensor | Plan,
@@ -45,41 +63,34 @@ def dist_gather(
         >>> gs.dist_gather(x, torch.tensor([2, 0, -1]))
         tensor([30, 10, 0])
     """
-    job = current_job()
-    group = job.graph
     try:
-        rows, dim = unwrap("x", x, dim, job.device)
-        _check_index("x", rows, dim, index, out_of_range)
-        if isinstance(index, Plan):
-            index._check_job(job)
-            check_rows("x", rows, dim, index._rows, "as the plan's partition says")
+        rows, dim = local_rows("x", x, dim)
+        plan = _checked_index("x", rows, dim, index, out_of_range)
+        if plan is not None:
+            check_rows("x", rows, dim, plan.rows, "as the plan's partition says")
     except INPUT_ERRORS as error:
-        group.refuse(error)
-    if isinstance(index, Plan):
-        plan = index
-    else:
-        group.check_collective(header("dist_gather", index="a tensor", index_dims=index.dim()))
-        sizes, entries = map(
-            Partition, zip(*group.all_gather_json((rows.shape[dim], len(index))), strict=True)
-        )
-        if job.transports.transport.fetch is not None and index.dim() == 1:
-            y = rows_back(fetch(job, rows_first(rows, dim), index, sizes, out_of_range), dim)
+        refuse(error)
+    if plan is None:
+        assert isinstance(index, Tensor)
+        if is_direct(rows, index) and index.dim() == 1 and current_job().transports.transport.fetch:
+            sizes, entries = shared_sizes(rows.shape[dim], index)
+            y = rows_back(fetch(rows_first(rows, dim), index, sizes, out_of_range), dim)
             result = rewrap(x, y, entries, dim)
-            return Handle(lambda: result, "dist_gather") if async_op else result
-        plan = Plan(index, sizes, out_of_range)
+            return result_or_handle(lambda: result, _GATHER.name, async_op)
+        plan = plan_index(index, (), rows.shape[dim], out_of_range)
+    handle, count, _, samples = plan
     if x is rows and not dim and not async_op:
-        return plan._gather.apply("dist_gather", rows, False)
-    arrived = plan._gather.start("dist_gather", rows_first(rows, dim, plan._samples), False)
+        return gather(_GATHER, rows, handle, count, False)
+    total = count if samples is None else count * samples
+    arrived = gather.begin(_GATHER, rows_first(rows, dim, samples), handle, total, False)
 
-    def finish() -> Any:
-        return rewrap(
-            x, rows_back(arrived(), dim, plan._samples, plan.shape[-1]), plan._entries, dim
-        )
+    def complete() -> Any:
+        return _per_entry(x, rows_back(arrived(), dim, samples, count), index, handle, dim)
 
-    return Handle(finish, "dist_gather") if async_op else finish()
+    return result_or_handle(complete, _GATHER.name, async_op)
 
 
-@operation("dist_scatter")
+@operation("dist_scatter", traceable=True)
 def dist_scatter(
     src: Tensor | DistTensor,
     index: Tensor | Plan,
@@ -112,64 +123,123 @@ def dist_scatter(
         >>> gs.dist_scatter(src, index, 2)
         tensor([2])  # on rank 0; tensor([4]) on rank 1
     """
-    rows, dim, plan = planned_entries(src, index, dim_size, dim, out_of_range, reduce)
-    if src is rows and not dim and not async_op and reduce == "sum" and rows.is_floating_point():
-        return plan._gather.apply("dist_scatter", rows, True)
-    arrived = start_scatter(
-        "dist_scatter", summable(rows_first(rows, dim, plan._samples)), plan, reduce
+    rows, dim, plan, partition = _planned_entries(src, index, dim_size, dim, out_of_range, reduce)
+    handle, _, count, samples = plan
+    if src is rows and not dim and not async_op and rows.is_floating_point():
+        return scatter(_SCATTER, rows, handle, count, reduce)
+    total = count if samples is None else count * samples
+    arrived = scatter.begin(
+        _SCATTER, summable(rows_first(rows, dim, samples)), handle, total, reduce
     )
 
-    def finish() -> Any:
+    def complete() -> Any:
         y = arrived()
-        y = rows_back(
-            y if y.dtype is rows.dtype else y.to(rows.dtype), dim, plan._samples, plan._rows
-        )
-        return rewrap(src, y, plan.partition, dim)
+        y = rows_back(y if y.dtype is rows.dtype else y.to(rows.dtype), dim, samples, count)
+        return rewrap(src, y, partition, dim)
 
-    return Handle(finish, "dist_scatter") if async_op else finish()
+    return result_or_handle(complete, _SCATTER.name, async_op)
 
 
-def planned_entries(
-    src: Tensor | DistTensor,
+@operation("dist_softmax", traceable=True)
+def dist_softmax(
+    src: Rows,
     index: Tensor | Plan,
+    dim_size: int | Partition | None = None,
+    *,
+    dim: int = 0,
+    out_of_range: str = "raise",
+) -> Rows:
+    """`y[i] = exp(src[i]) / sum(exp(src[j]) for index[j] == index[i])`, over all ranks' entries.
+
+    Collective over the graph group. Each group is shifted by its own maximum, so no logit is too
+    large. Padding gives 0, and so does -inf, even if its whole group is -inf. NaN spreads over its
+    group.
+
+    Args:
+        src: a row per entry of this rank's index, `[E, ...]`, or `[B, E, ...]` with `dim=1`.
+        index: global group numbers, `[E]`, or `[B, E]` with `dim=1`, or a `Plan`; -1 is padding.
+        dim_size: the global number of groups, or their `Partition`. A plan knows it.
+        out_of_range: "raise" or "ignore", for an index that is a tensor.
+
+    Returns:
+        Rows of the same shape, kind and dtype as `src`.
+
+    Example:
+        >>> attention = gs.dist_softmax(scores, graph.dst)  # sums to 1 over each node's edges
+    """
+    rows, dim, plan, _ = _planned_entries(src, index, dim_size, dim, out_of_range)
+    if not rows.is_floating_point():
+        refuse(TypeError(f"src must be floating point, but is {rows.dtype}; use .float()"))
+    handle, count, groups, samples = plan
+    wide = rows_first(rows, dim, samples).to(ACCUMULATOR[rows.dtype])
+    y = softmax(_SOFTMAX, wide, handle, groups if samples is None else groups * samples)
+    return _per_entry(src, rows_back(y.to(rows.dtype), dim, samples, count), index, handle, dim)
+
+
+def _per_entry(like: object, y: Tensor, index: Tensor | Plan, handle: Tensor, dim: int) -> Any:
+    """`y`, which has a row for each entry of the index, as the same kind as `like`."""
+    if not isinstance(like, DistTensor):
+        return y
+    routing = routing_of(index) if isinstance(index, Plan) else target_of(handle)
+    return DistTensor(y, routing.entries, dim)
+
+
+def _planned_entries(
+    src: Tensor | DistTensor,
+    index: Any,
     dim_size: int | Partition | None,
     dim: int,
-    out_of_range: str = "raise",
+    out_of_range: str,
     reduce: str = "sum",
-) -> tuple[Tensor, int, Plan]:
+) -> tuple[Tensor, int, Planned, Partition]:
     """Collective. Check the arguments of an operation that takes a row per entry of an index."""
-    job = current_job()
     try:
-        rows, dim = unwrap("src", src, dim, job.device)
+        rows, dim = local_rows("src", src, dim)
         check_choice("reduce", reduce, REDUCTIONS)
-        _check_index("src", rows, dim, index, out_of_range)
-        check_rows("src", rows, dim, index.shape[-1], "one for each entry of the index")
-        if isinstance(index, Plan):
-            index._check_job(job)
-            if dim_size is not None and dim_size not in (index.partition, index.partition.total):
+        plan = _checked_index("src", rows, dim, index, out_of_range)
+        entries = index.shape[-1] if plan is None else plan.entries
+        check_rows("src", rows, dim, entries, "one for each entry of the index")
+        if plan is not None:
+            if dim_size is not None and not _agrees(dim_size, index.partition):
                 raise ValueError(
-                    f"dim_size must agree with the plan's {index.partition}, but is {dim_size}; "
-                    "omit it"
+                    f"dim_size must agree with the plan's sizes {index.partition.sizes}, "
+                    f"but is {getattr(dim_size, 'sizes', dim_size)}; omit it"
                 )
-            return rows, dim, index
-        partition = _partition_of(dim_size, job.graph)
+            return rows, dim, plan, index.partition
+        partition = _partition_of(dim_size)
     except INPUT_ERRORS as error:
-        job.graph.refuse(error)
-    return rows, dim, Plan(index, partition, out_of_range)
+        refuse(error)
+    return rows, dim, plan_index(index, partition.sizes, 0, out_of_range), partition
 
 
-def _check_index(name: str, rows: Tensor, dim: int, index: object, out_of_range: str) -> None:
+def _agrees(dim_size: int | Partition, partition: Partition) -> bool:
+    if isinstance(dim_size, Partition):
+        return dim_size.sizes == partition.sizes
+    return dim_size == partition.total
+
+
+def _checked_index(
+    name: str, rows: Tensor, dim: int, index: object, out_of_range: str
+) -> Planned | None:
     if out_of_range != "raise":
-        check_choice("out_of_range", out_of_range, _OUT_OF_RANGE)
-    shape = (index if isinstance(index, Plan) else check_index("index", index)).shape
-    if len(shape) != 1 and (len(shape) != 2 or dim != 1 or shape[0] != rows.shape[0]):
+        check_choice("out_of_range", out_of_range, OUT_OF_RANGE)
+    if isinstance(index, Plan):
+        check_plan_job(index, current_job())
+        if (plan := planned(index)).samples is None:
+            return plan
+        shape: Any = plan.samples, plan.entries
+    else:
+        plan, shape = None, check_index("index", index).shape
+    if len(shape) != 1 and (len(shape) != 2 or dim != 1 or differ(shape[0], rows.shape[0])):
         raise ValueError(
             f"index must have the shape [E], or [B, E] with dim=1 and {name} of [B, rows, ...], "
             f"but has {list(shape)} with dim={dim} and {name} of {list(rows.shape)}"
         )
+    return plan
 
 
-def _partition_of(dim_size: int | Partition | None, group: Group) -> Partition:
+def _partition_of(dim_size: int | Partition | None) -> Partition:
+    group = current_job().graph
     if dim_size is None:
         raise ValueError(
             "dim_size is needed when index is a tensor, but is None; pass the result's global row "

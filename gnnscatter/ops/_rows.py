@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._checks import check_dim, check_tensor
+from .._checks import check_dim, check_rows, check_tensor
+from .._job import current_job
 from .._kernels import ACCUMULATOR
 from ..partition import Partition
 from ..tensor import DistTensor
@@ -15,22 +16,39 @@ REDUCTIONS = ("sum", "mean", "max", "min")
 _NARROW_INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
 
-def unwrap(name: str, rows: object, dim: int, device: torch.device) -> tuple[Tensor, int]:
-    """This rank's tensor, and its row dimension counted from the front."""
-    if isinstance(rows, DistTensor):
-        if dim != 0 and check_dim(name, rows.local, dim) != rows.dim:
-            raise ValueError(f"{name} is partitioned along {rows.dim}, but dim is {dim}; omit dim")
-        return unwrap(name, rows.local, rows.dim, device)
-    tensor = check_tensor(name, rows, device)
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The type in which rows of `dtype` are summed: float32 for halves. Not collective."""
+    return torch.int64 if dtype in _NARROW_INTEGERS else ACCUMULATOR[dtype]
+
+
+def local_rows(
+    name: str, x: object, dim: int = 0, rows: int | None = None, why: str = "as the layer needs"
+) -> tuple[Tensor, int]:
+    """Check an argument that holds this rank's rows, as the operations do. Not collective.
+
+    Use it within `gs.comm.checking()`. If `rows` is given, there must be that many, and the error
+    says `why`.
+
+    Returns:
+        The tensor, out of its DistTensor if it is in one, and its dimension of rows from the front.
+    """
+    if isinstance(x, DistTensor):
+        if dim != 0 and check_dim(name, x.local, dim) != x.dim:
+            raise ValueError(f"{name} is partitioned along {x.dim}, but dim is {dim}; omit dim")
+        x, dim = x.local, x.dim
+    tensor = check_tensor(name, x, current_job().device, dual=True)
     if tensor.dtype not in ACCUMULATOR and tensor.dtype not in _NARROW_INTEGERS:
         raise TypeError(
             f"{name} must hold float64, float32, bfloat16, float16 or integers, but holds "
             f"{tensor.dtype}; convert it"
         )
-    return tensor, check_dim(name, tensor, dim)
+    dim = check_dim(name, tensor, dim)
+    if rows is not None:
+        check_rows(name, tensor, dim, rows, why)
+    return tensor, dim
 
 
-def rewrap(like: object, result: Tensor, partition: Partition, dim: int) -> Any:
+def rewrap(like: object, result: Tensor, partition: Partition | None, dim: int) -> Any:
     return DistTensor(result, partition, dim) if isinstance(like, DistTensor) else result
 
 
@@ -49,8 +67,3 @@ def rows_back(y: Tensor, dim: int, samples: int | None = None, rows: int = 0) ->
 
 def summable(x: Tensor) -> Tensor:
     return x if x.dtype in ACCUMULATOR else x.long()
-
-
-def per_row(values: Tensor, like: Tensor) -> Tensor:
-    """`values`, one per row, shaped to broadcast over `like`."""
-    return values.view(-1, *[1] * (like.dim() - 1))

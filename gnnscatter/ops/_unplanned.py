@@ -6,18 +6,19 @@ import torch
 from torch import Tensor
 
 from .._control import header, operation
-from .._engine import PLAIN, Plan, _checked_ids
-from .._job import Job
+from .._engine import Call, Plan, checked_ids, gather, planned, scatter
+from .._job import current_job
 from .._kernels import plain, refuse_capture
 from ..partition import Partition
 from ..transport import Unavailable
 
 
-def fetch(job: Job, x: Tensor, index: Tensor, partition: Partition, out_of_range: str) -> Tensor:
+def fetch(x: Tensor, index: Tensor, partition: Partition, out_of_range: str) -> Tensor:
     """Collective. Only a backward builds the plan, since a scatter needs one."""
+    job = current_job()
     refuse_capture(job.device)
     with job.graph.checking():
-        ids = _checked_ids(index, partition.total, out_of_range).to(job.device)
+        ids = checked_ids(index, partition.total, out_of_range).to(job.device)
     grad = x.requires_grad and torch.is_grad_enabled()
     call = header("dist_gather", dtype=x.dtype, row_shape=tuple(x.shape[1:]), requires_grad=grad)
     number = job.graph.check_collective(call)
@@ -25,7 +26,7 @@ def fetch(job: Job, x: Tensor, index: Tensor, partition: Partition, out_of_range
     try:
         return _Fetch.apply(x, ids.clone() if grad else ids, partition, job, number)
     except Unavailable:  # no room for all of x, but a plan needs room only for the rows that travel
-        return Plan(ids, partition)._gather.apply("dist_gather", x, False)
+        return gather(Call("dist_gather"), x, planned(Plan(ids, partition)).handle, len(ids), False)
     except BaseException as error:
         job.graph.connections.abandon("dist_gather", error)
         raise
@@ -42,5 +43,8 @@ class _Fetch(torch.autograd.Function):
     @staticmethod
     @operation("dist_gather.backward")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gather = Plan(ctx.ids, ctx.partition)._gather
-        return gather.apply("dist_gather.backward", grad, True, PLAIN, ctx.origin), *[None] * 4
+        plan, call = (
+            planned(Plan(ctx.ids, ctx.partition)),
+            Call("dist_gather.backward", "graph", ctx.origin),
+        )
+        return scatter(call, grad, plan.handle, plan.rows, "sum"), *[None] * 4

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._compat import tree_leaves, tree_map_only
+from .._engine import routing_of
 from .._job import current_job
 from .._parallel import ShardedParameter
 from .._pyg import is_edge_index, share
@@ -136,7 +137,7 @@ def _on_a_graph(model: nn.Module, x: Tensor, edge_index: Tensor, *others: Any) -
         sizes = tuple(share("reading an output", len(y) if y.dim() else None))
         if sizes == graph.partition.sizes:
             return graph.unshard(y)
-        if sizes == graph.dst._entries.sizes:
+        if sizes == routing_of(graph.dst).entries.sizes:
             return DistTensor(dist_scatter(y, graph.edge_ids, graph.num_edges)).full()
         return y
 

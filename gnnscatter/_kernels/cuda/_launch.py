@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._compat import raw_cuda_stream
 from . import _compile
 from ._compile import Unit
 
@@ -20,7 +21,7 @@ _streams: dict[tuple[int, int], torch.cuda.Stream] = {}
 
 def current_stream(device: torch.device) -> torch.cuda.Stream:
     """As torch's, but one object per stream, since making one takes as long as a launch."""
-    key = device.index, torch._C._cuda_getCurrentRawStream(device.index)
+    key = device.index, raw_cuda_stream(device)
     if (stream := _streams.get(key)) is None:
         stream = _streams[key] = torch.cuda.current_stream(device)
     return stream

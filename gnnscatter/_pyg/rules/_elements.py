@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from ..._compat import tree_map_only, without_torch_function
 from ..._job import current_job
-from ...nn import _draw, drop, recomputing
+from ...ops import draw, drop, recomputing
 from .._provenance import traced
 from .._tensor import (
     ALWAYS,
@@ -39,7 +39,7 @@ _ASSIGNMENTS = "__iadd__ __isub__ __imul__ __itruediv__ __idiv__ __iand__ __ior_
     "is_inference output_nr result_type"
 )
 def _attribute(func: Any, *args: Any, **kwargs: Any) -> Any:
-    with torch._C.DisableTorchFunction():
+    with without_torch_function():
         return func(*args, **kwargs)
 
 
@@ -163,7 +163,7 @@ def _own_random_numbers(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     """Ranks draw different numbers, and their generators move on by the same amount."""
     if kwargs.get("generator") is not None:
         refuse(f"{name_of(func)} with a generator")
-    with seeded(_draw() + current_job().world.rank):
+    with seeded(draw() + current_job().world.rank):
         return func(*args, **kwargs)
 
 
@@ -175,7 +175,7 @@ def _dropout(
     func(torch.empty(0), p, training)  # checks p
     if not training or p == 0:
         return x
-    local = drop(x.local.movedim(x.axis, 0), p, x.rows.ids, _draw())
+    local = drop(x.local.movedim(x.axis, 0), p, x.rows.ids, draw())
     y = split(local.movedim(0, x.axis), x.rows, x.axis)
     return x.copy_(y) if inplace else y.contiguous()
 

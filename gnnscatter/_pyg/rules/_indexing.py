@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from ..._compat import tree_map_only
 from ...ops import dist_gather
 from ...tensor import DistTensor
 from .._layout import check_positions

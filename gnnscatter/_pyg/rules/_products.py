@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from ..._compat import tree_map_only
 from ...comm import all_reduce
-from ...nn import linear
+from ...ops import linear
 from .._tensor import (
     RowShardedTensor,
     name_of,

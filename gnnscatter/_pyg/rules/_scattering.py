@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._engine import Plan
+from ..._engine import Plan, planned, routing_of
 from ..._job import current_job
 from ..._kernels import ACCUMULATOR
 from ...comm import all_reduce
@@ -62,7 +62,7 @@ def _repeats(index: Tensor, first: Tensor) -> bool:
 
 def local_places(index: RowShardedTensor, target: Layout, what: str) -> Tensor:
     """Collective. The places among this rank's rows that `index` names, if no rank needs others."""
-    gather = index.rows.plan(index.local, target)._gather
+    gather = routing_of(index.rows.plan(index.local, target)).gather
     if gather.routes[0].largest_inbox:
         refuse(f"{what} into rows of other ranks")
     return gather.slots.to(index.device, torch.int64)
@@ -94,12 +94,14 @@ def _combine(out: Tensor, dim: int, index: Tensor, src: Tensor, how: str, with_o
     if adds:
         out.add_(result)
         return
-    reached = _reached(plan).to(rows.device).view(replaced([1] * rows.dim(), dim, plan._rows))
+    reached = (
+        _reached(plan).to(rows.device).view(replaced([1] * rows.dim(), dim, planned(plan).rows))
+    )
     out.copy_(torch.where(split(reached, target, dim), result, out))
 
 
 def _reached(plan: Plan) -> Tensor:
-    return dist_scatter(torch.ones_like(plan._gather.slots, dtype=torch.int64), plan) > 0
+    return dist_scatter(torch.ones_like(routing_of(plan).gather.slots, dtype=torch.int64), plan) > 0
 
 
 def _result(func: Any, out: Tensor) -> Tensor:

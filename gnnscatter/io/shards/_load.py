@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._control import Group, header, operation
 from ..._job import current_job
-from ...graph import DistGraph, Nodes
+from ...graph import DistGraph, Nodes, assembled
 from ...partition import Partition
 from .._data import SPLITS, sides
 from ..formats import check_ids, load_arrays
@@ -73,8 +73,7 @@ def load_shard(folder: str | os.PathLike[str]) -> Shard:
     with torch.inference_mode(False):  # a graph may be used for training later
         tensors = {name: torch.from_numpy(a).to(group.device) for name, a in arrays.items()}
         own = Nodes(targets, tensors["node_ids"])
-        graph = DistGraph.__new__(DistGraph)
-        graph._assemble(
+        graph = assembled(
             num_nodes,
             own if sources is None else Nodes(sources, tensors["src_node_ids"]),
             own,

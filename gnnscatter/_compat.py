@@ -1,0 +1,192 @@
+"""Every private API of torch that gnnscatter uses. tests/test_compat.py has a test for each.
+
+When a new torch breaks one of them, this is the only file to change.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_C: Any = torch._C
+
+# Autograd.
+
+#: Unlike `torch.autograd.Function`, it can be an operator's autograd kernel under `torch.func`.
+SingleLevelFunction = _SingleLevelFunction
+allow_single_level_function = enable_single_level_autograd_function
+is_forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
+
+
+def in_forward_mode() -> bool:
+    """Whether any tensor may carry a tangent of `torch.autograd.forward_ad`."""
+    return forward_ad._current_level >= 0
+
+
+def current_backward() -> int:
+    """A number for the backward pass that this thread is in, or -1."""
+    return _C._current_graph_task_id()
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def replaying_views() -> contextlib.AbstractContextManager:
+    """Within it, autograd repeats a view's own operation when the view is changed in place.
+
+    Else such a view has no second derivative on a rank without rows.
+    """
+    return torch.autograd._force_original_view_tracking(True)
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
+
+
+# The dispatcher.
+
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+without_transforms = _C._DisableFuncTorch
+without_torch_function = _C.DisableTorchFunction
+profiler_enabled: Callable[[], bool] = torch.autograd._profiler_enabled
+_transforms_active, _dispatch_modes = (
+    _C._are_functorch_transforms_active,
+    _C._len_torch_dispatch_stack,
+)
+
+
+def is_intercepted() -> bool:
+    """Whether `torch.func`, forward mode or a dispatch mode has to see each operator."""
+    return _transforms_active() or _dispatch_modes() > 0 or forward_ad._current_level >= 0
+
+
+def redispatch_below_autograd(operator: Any, keys: Any, args: tuple) -> Any:
+    """From an operator's autograd kernel, which was given the dispatch `keys`."""
+    with _C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & _C._after_autograd_keyset, *args)
+
+
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def aten_overloads(name: str) -> list[Any]:
+    packet = getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return []
+    return [getattr(packet, overload) for overload in packet.overloads()]
+
+
+def make_subclass(kind: type, data: Tensor, requires_grad: bool) -> Any:
+    return Tensor._make_subclass(kind, data, requires_grad)
+
+
+def raw_cuda_stream(device: torch.device) -> int:
+    """Several times quicker than `torch.cuda.current_stream`."""
+    return _C._cuda_getCurrentRawStream(device.index)
+
+
+# The compiler. Importing dynamo takes seconds, so nothing here does that for an eager program.
+
+#: `torch.compiler.disable`, without the import.
+not_compiled: Callable[[_F], _F] = torch._disable_dynamo
+
+
+def skip_frame(function: _F, callees: bool) -> _F:
+    """Dynamo does not begin a graph at this function, nor with `callees` at any that it calls.
+
+    Unlike `not_compiled`, it costs nothing per call, and a caller that is traced still inlines it.
+    """
+    frames = _C._dynamo.eval_frame
+    action = frames._FrameAction
+    strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def mark_rows_dynamic(tensor: Tensor) -> None:
+    """`torch._dynamo.maybe_mark_dynamic(tensor, 0)`, without the import."""
+    tensor._dynamo_weak_dynamic_indices = {0}  # type: ignore[attr-defined]
+    tensor._has_dynamo_dim_marking = True  # type: ignore[attr-defined]
+
+
+def while_tracing(function: Callable[..., None], *values: Any) -> None:
+    """In code that dynamo is tracing: run `function(*values)` for real, now.
+
+    It gets fake tensors, and the sizes of the call that is being traced. Its exception reaches the
+    caller of the compiled function if it is an AssertionError; dynamo replaces any other.
+    """
+    from torch._dynamo.comptime import comptime
+
+    comptime(_run_traced_call)
+
+
+def _run_traced_call(context: Any) -> None:
+    function, values = (
+        context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+        for name in ("function", "values")
+    )
+    function.get_function()(*_traced_value(values))
+
+
+def _traced_value(variable: Any) -> Any:
+    from torch._dynamo import variables
+
+    variable = variable.realize()
+    if isinstance(variable, variables.TensorVariable):
+        return variable.as_proxy().node.meta["example_value"]
+    if isinstance(variable, variables.SymNodeVariable):
+        return variable.sym_num.node.hint
+    if isinstance(variable, variables.BaseListVariable):
+        return (list if variable.python_type() is list else tuple)(
+            map(_traced_value, variable.items)
+        )
+    if isinstance(variable, variables.StringFormatVariable):
+        named = {name: _traced_value(value) for name, value in variable.sym_kwargs.items()}
+        return variable.format_string.format(*map(_traced_value, variable.sym_args), **named)
+    return variable.as_python_constant()
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module that was given to `torch.compile`, or else this one."""
+    return module._modules.get("_orig_mod") or module
+
+
+# Modules and process groups.
+
+#: The attribute of a module that lists what DDP leaves alone.
+DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
+work_from_future: Callable[[torch.futures.Future], dist.Work] = _create_work_from_future
+
+
+def non_persistent_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def rebuild_buckets(ddp: Any) -> bool:
+    """Collective. Have DDP order its buckets now, as it would in its second forward."""
+    if rebuilt := ddp.reducer._rebuild_buckets():
+        ddp._has_rebuilt_buckets = True
+    return rebuilt
+
+
+@contextlib.contextmanager
+def grouped_nccl_backends(groups: list[Any]) -> Iterator[list[Any]]:
+    """The NCCL backends of some process groups. What the block asks of them happens together."""
+    backends = [group._get_backend(torch.device("cuda")) for group in groups]
+    backends[0]._group_start()
+    yield backends
+    backends[0]._group_end()

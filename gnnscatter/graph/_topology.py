@@ -1,0 +1,94 @@
+"""This rank's edges, in the forms that kernels read. Each form is built at its first use."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._control import operation
+from .._engine import Plan, routing_of
+from .._kernels import Csr, refuse_capture
+from ._matrix import Matrix, choose_pulled
+from ._partitioners import Nodes
+
+
+class Topology:
+    """What a graph's handle stands for.
+
+    Attributes:
+        plans: as `DistGraph.src` and `dst`.
+        src, dst: their maps from the two kinds of nodes to the edges.
+        sources, targets: the nodes of each kind; one object, unless the graph is bipartite.
+        incoming: a row for each destination. Its entries are the edges in order, and name source
+            slots: this rank's sources, and then the halo, the remote ones that it reads.
+        num_nodes, num_edges, edge_ids, weight: as a DistGraph has them.
+        with_self_loops: kept here by `gs.ops.with_self_loops`.
+    """
+
+    def __init__(
+        self,
+        num_nodes: int | tuple[int, int],
+        plans: tuple[Plan, Plan],
+        nodes: tuple[Nodes, Nodes],
+        starts: Tensor,
+        edge_ids: Tensor,
+        weight: Tensor | None,
+    ) -> None:
+        self.plans, (self.sources, self.targets) = plans, nodes
+        self.src, self.dst = (routing_of(plan).gather for plan in plans)
+        self.num_nodes, self.num_edges = num_nodes, routing_of(plans[1]).entries.total
+        self.incoming = Csr(starts, self.src.slots)
+        self.edge_ids, self.weight = edge_ids, weight
+        self.with_self_loops: Any = None
+        self._matrices: dict[Hashable, Matrix] = {}
+        self._in_degrees: dict[torch.dtype, Tensor] = {}
+
+    def matrix(self, key: Hashable, weights: Callable[[], tuple[Tensor | None, ...]]) -> Matrix:
+        """Collective. The linear map for fixed edge weights and, optionally, a diagonal.
+
+        It is built at the first use of `key`. That is safe because each use is a checked call.
+        """
+        if key not in self._matrices:
+            with torch.inference_mode(False), torch.no_grad():
+                self._matrices[key] = self._build_matrix(weights)
+        return self._matrices[key]
+
+    def in_degree(self, dtype: torch.dtype) -> Tensor:
+        """At least 1, to divide by."""
+        if dtype not in self._in_degrees:
+            refuse_capture(self.edge_ids.device)
+            with torch.inference_mode(False):
+                self._in_degrees[dtype] = self.incoming.ptr.diff().clamp_(min=1).to(dtype)
+        return self._in_degrees[dtype]
+
+    @functools.cached_property
+    def outgoing(self) -> tuple[Csr, Tensor]:
+        """The transpose of `incoming`, and the edge behind each of its entries."""
+        refuse_capture(self.edge_ids.device)
+        edges = self.src.by_slot
+        return Csr(edges.ptr, self.dst.slots.index_select(0, edges.col)), edges.col
+
+    @functools.cached_property
+    def self_loops(self) -> tuple[Tensor, Tensor]:
+        """Which edges are self loops; each node's last one, or else the number of edges."""
+        with torch.inference_mode(False):
+            is_loop = self.src.slots == self.dst.slots
+            loops = is_loop.nonzero().view(-1)
+            nodes, counts = self.dst.slots[loops].unique_consecutive(return_counts=True)
+            last = loops.new_full((self.dst.own_rows,), len(is_loop))
+            return is_loop, last.index_put_((nodes,), loops[counts.cumsum(0) - 1])
+
+    @operation("plan", calls=0)
+    def _build_matrix(self, weights: Callable[[], tuple[Tensor | None, ...]]) -> Matrix:
+        if (found := weights())[0] is None and None in self._matrices:
+            return self._matrices[None]
+        matrix = Matrix(self.src, self.dst, self._pulled, *found)
+        return matrix if found[0] is not None else self._matrices.setdefault(None, matrix)
+
+    @functools.cached_property
+    def _pulled(self) -> Tensor:
+        return choose_pulled(self.src, self.dst)
