@@ -43,6 +43,17 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def after_this_backward_node(callback: Callable[[], None]) -> None:
+    """Call it once, when the node that autograd is running returns, if there is one."""
+
+    def hook(*_: Any) -> None:
+        handle.remove()
+        callback()
+
+    if (node := _C._current_autograd_node()) is not None:
+        handle = node.register_hook(hook)
+
+
 def replaying_views() -> contextlib.AbstractContextManager:
     """Within it, autograd repeats a view's own operation when the view is changed in place.
 
@@ -56,21 +67,23 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def set_version(tensor: Tensor, version: int) -> None:
+    _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
 # The dispatcher.
 
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 without_transforms = _C._DisableFuncTorch
 without_torch_function = _C.DisableTorchFunction
 profiler_enabled: Callable[[], bool] = torch.autograd._profiler_enabled
-_transforms_active, _dispatch_modes = (
-    _C._are_functorch_transforms_active,
-    _C._len_torch_dispatch_stack,
-)
+transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+_dispatch_modes = _C._len_torch_dispatch_stack
 
 
 def is_intercepted() -> bool:
     """Whether `torch.func`, forward mode or a dispatch mode has to see each operator."""
-    return _transforms_active() or _dispatch_modes() > 0 or forward_ad._current_level >= 0
+    return transforms_active() or _dispatch_modes() > 0 or forward_ad._current_level >= 0
 
 
 def redispatch_below_autograd(operator: Any, keys: Any, args: tuple) -> Any:

@@ -39,7 +39,7 @@ def refused(mesh):
     with pytest.raises(TypeError, match="from_dtensor"):
         gs.dist_gather(gs.DistTensor(x).to_dtensor(), index)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        gs.dist_gather(forward_ad.make_dual(x, x), index)
+        gs.DistGraph(EDGES[:, :2], 4, forward_ad.make_dual(x, x))
 
 
 def second_derivative_of_a_squared_loss(mesh):

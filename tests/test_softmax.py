@@ -84,7 +84,7 @@ def bad_input(mesh):
     with pytest.raises(IndexError, match="less than 2"):
         gs.dist_softmax(src, index + (mesh.rank == 2), 2)
     assert_close(gs.dist_softmax(src, index, 2), src / 3)
-    with pytest.raises(gs.CollectiveMismatch, match="with a gradient"):
+    with pytest.raises(gs.CollectiveMismatch, match="requires_grad=True"):
         gs.dist_softmax(src.requires_grad_(mesh.rank == 0), index, 2)
 
 

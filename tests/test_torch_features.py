@@ -1,4 +1,4 @@
-"""Activation checkpointing, autocast, torch.compile and resuming change nothing."""
+"""Activation checkpointing, autocast and resuming change nothing."""
 
 import copy
 import functools
@@ -74,10 +74,10 @@ def problem(mesh):
     return Model().to(mesh.device), graph.shard(torch.randn(NODES, WIDTH)), graph
 
 
-def train(model, x, graph, call):
+def train(model, x, graph, call, compiler=lambda model: model):
     """Results, gradients and buffers of two steps."""
     model, results = copy.deepcopy(model), []
-    parallel = gs.DataParallel(model)
+    parallel = gs.DataParallel(compiler(model))
     for _ in range(2):
         model.zero_grad()
         rows = x.clone().requires_grad_()
@@ -155,23 +155,3 @@ def test_training_is_the_same_when_resumed_at_another_rank_count(pool, tmp_path)
     (expected,) = pool.run(resumed, 1, tmp_path, 0, 4)
     losses = pool.run(resumed, 3, tmp_path, 0, 2)[0] + pool.run(resumed, 2, tmp_path, 2, 4)[0]
     assert losses == pytest.approx(expected, rel=1e-8)
-
-
-def compiled(mesh, backend):
-    model, x, graph = problem(mesh)
-    graphs = []
-
-    def counting(module, examples):
-        graphs.append(module)
-        return torch._dynamo.lookup_backend(backend)(module, examples)
-
-    def call(model, x, graph):
-        return torch.compile(model, backend=counting)(x, graph)
-
-    assert_close(train(model, x, graph, call), train(model, x, graph, plainly))
-    assert any("tanh" in each.code for each in graphs)
-    torch.compiler.reset()
-
-
-def test_torch_compile_gives_the_eager_results(pool):
-    pool.run(compiled, 2, "aot_eager")

@@ -6,15 +6,12 @@ body in one of three ways:
 - directly, if nothing in torch is watching, since the dispatcher costs more than a small exchange;
 - through `torch.ops.gnnscatter.<name>`, under torch.func, forward mode and dispatch modes;
 - through `torch.ops.gnnscatter.<name>_in_order` in compiled code, if the operation is collective.
-
-The last one pretends to write to one shared tensor. So the compiler never drops, merges, repeats or
-reorders such calls, which it would otherwise do by the sizes that each rank happens to have.
+  `_order.py` says why.
 """
 
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,13 +23,10 @@ from .. import _compat
 from .._compat import has_storage, is_intercepted
 from .._control import operation
 from .._job import current_job
+from . import _order
+from ._order import BACKWARD, FIRST_AXIS, FORWARD, Order
 
 _LIBRARY = torch.library.Library("gnnscatter", "DEF")
-
-with torch.inference_mode(False):
-    ORDER = torch.zeros(1, device="cpu")
-#: For each function that is being traced, by its fake mode: the axis of its first collective.
-FIRST_AXIS: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 class Call(NamedTuple):
@@ -41,7 +35,8 @@ class Call(NamedTuple):
     name: str  # for headers and profiles; a remark may follow in brackets
     axis: str = "graph"
     origin: Any = 0  # in a derivative, the number of its forward; a tensor in compiled code
-    order: Tensor | None = None  # in a derivative that is being compiled, ORDER as traced
+    order: Order | None = None  # in a derivative that is being compiled
+    backward_order: Order | None = None  # in a forward that is being compiled, for its backward
 
 
 def is_direct(*tensors: Tensor | None) -> bool:
@@ -117,7 +112,7 @@ class Op:
                 return result
             if call is not None and call.order is not None:
                 result, last = _without_number(result), result[-1:]
-                call = call._replace(origin=last[0])
+                call = call._replace(origin=last[0], backward_order=_order.for_backward(call.order))
             elif call is not None:
                 call = call._replace(origin=current_job().groups[call.axis].calls)
             with _compat.allow_single_level_function():
@@ -136,7 +131,7 @@ class Op:
                 result, places = self.vmap(batch, dims, call, *args)
             if call.order is None:
                 return result, places
-            return (*_as_tuple(result), torch.zeros_like(call.order)), (*_as_tuple(places), None)
+            return (*_as_tuple(result), torch.tensor(0, device="cpu")), (*_as_tuple(places), None)
 
         _LIBRARY.impl(name, _compat.skip_frame(run, callees=True), "CompositeExplicitAutograd")
         _LIBRARY.impl(name, _compat.skip_frame(autograd, True), "Autograd", with_keyset=True)
@@ -168,8 +163,8 @@ class Collective(Op):
         grad = x.requires_grad and torch.is_grad_enabled()
         if call.order is not None or is_compiling():
             origin = call.origin if isinstance(call.origin, Tensor) else None
-            order = ORDER if call.order is None else call.order
-            return _without_number(self.in_order(*args, call.name, call.axis, grad, origin, order))
+            order = (FORWARD, BACKWARD, None) if call.order is None else call.order
+            return _without_number(self.in_order(*args, call.name, call.axis, grad, origin, *order))
         if is_intercepted() or not has_storage(x) or not (self.rows < 2 or is_direct(args[1])):
             return self.functional(*args, call.name, call.axis, grad, call.origin)
         return self._directly(call, grad, args)
@@ -208,15 +203,17 @@ class Collective(Op):
             return profiled(Call(name, axis, origin), grad, *args)
 
         def run_in_order(*given: Any) -> tuple:
-            *args, name, axis, grad, origin, _ = given
+            *args, name, axis, grad, origin, _, _, after = given
+            if after is not None:
+                _order.forget_backward_writes()
             result = run(*args, name, axis, grad, 0 if origin is None else int(origin))
             number = current_job().groups[axis].calls
             return *_as_tuple(result), torch.tensor(number, device="cpu")
 
         def fake_in_order(*given: Any) -> tuple:
-            *args, _, axis, _, _, order = given
-            FIRST_AXIS.setdefault(getattr(order, "fake_mode", order), axis)
-            return *_as_tuple(self.fake(*args)), order.new_empty((), dtype=torch.int64)
+            *args, _, axis, _, _, token, _, _ = given
+            FIRST_AXIS.setdefault(getattr(token, "fake_mode", token), axis)
+            return *_as_tuple(self.fake(*args)), token.new_empty((), dtype=torch.int64)
 
         self.functional = self._define(
             f"{head}, int origin) -> {results}",
@@ -225,11 +222,11 @@ class Collective(Op):
             lambda given: (Call(given[-4], given[-3], given[-1]), given[:-4]),
         )
         self.in_order = self._define(
-            f"{head.replace('(', '_in_order(', 1)}, Tensor? origin, Tensor(z!) order) "
+            f"{head.replace('(', '_in_order(', 1)}, Tensor? origin, {_order.SCHEMA}) "
             f"-> ({results.strip('()')}, Tensor)",
             run_in_order,
             fake_in_order,
-            lambda given: (Call(given[-5], given[-4], given[-2], given[-1]), given[:-5]),
+            lambda given: (Call(given[-7], given[-6], given[-4], Order(*given[-3:])), given[:-7]),
         )
 
 
@@ -257,7 +254,10 @@ class _Derivative(_compat.SingleLevelFunction):
         if (call := ctx.forward_call) is None:
             return None, *ctx.op.backward(ctx, grad)
         name, backward = _derivative_of(ctx.op, call.name, "backward")
-        ctx.call = Call(name, *call[1:])
+        order = call.backward_order
+        if order is not None and order.backward_token is None:
+            order = order._replace(after=grad)
+        ctx.call = Call(name, call.axis, call.origin, order)
         return None, *backward(ctx, grad)
 
     @staticmethod

@@ -10,7 +10,7 @@ from .._checks import check_choice
 from .._compat import while_tracing
 from .._control import INPUT_ERRORS
 from .._job import current_job
-from ._library import FIRST_AXIS, ORDER
+from ._order import FIRST_AXIS, FORWARD
 
 AXES = ("graph", "data", "world")
 
@@ -50,13 +50,13 @@ def checked_axis(axis: str) -> str:
 def refuse(error: Exception, axis: str = "graph") -> NoReturn:
     """Collective, in place of a call on the axis. Raise `error` on all of its ranks."""
     if torch.compiler.is_compiling():
-        while_tracing(_refuse_while_tracing, type(error), error.args, axis, ORDER)
+        while_tracing(_refuse_while_tracing, type(error), error.args, axis, FORWARD)
     current_job().groups[axis].refuse(error)
 
 
-def _refuse_while_tracing(kind: type, args: tuple, axis: str, order: Tensor) -> None:
+def _refuse_while_tracing(kind: type, args: tuple, axis: str, token: Tensor) -> None:
     """Nothing of the traced function has run here, so the others are at its first collective."""
-    axis = FIRST_AXIS.get(order.fake_mode, axis)  # type: ignore[attr-defined]
+    axis = FIRST_AXIS.get(token.fake_mode, axis)  # type: ignore[attr-defined]
     try:
         current_job().groups[axis].refuse(kind(*args))
     except (*INPUT_ERRORS, RuntimeError) as error:

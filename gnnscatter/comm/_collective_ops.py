@@ -104,7 +104,7 @@ broadcast = _Broadcast()
 
 def zeros_that_depend_on(t: Tensor) -> Tensor:
     """A scalar. It keeps this rank in a backward that the other ranks make."""
-    return t.flatten()[:0].sum()
+    return t.reshape(-1)[:0].sum()
 
 
 def source_of_broadcast(call: Call, t: Tensor | None, src: int, grad: bool, fixed: bool) -> list:

@@ -205,7 +205,7 @@ def graph_for(topology: Topology) -> DistGraph:
 
 
 def graph_from(
-    like: DistGraph, handle: Tensor, halo: int, plans: list[Plan], edge_ids: Tensor, num_edges: int
+    like: DistGraph, handle: Tensor, halo: int, plans: tuple[Plan, Plan], edge_ids: Tensor, num_edges: int
 ) -> DistGraph:
     """Not collective. A graph without weights on the nodes of `like`, in compiled code."""
     graph = object.__new__(DistGraph)

@@ -112,7 +112,7 @@ def _normalised(module: nn.BatchNorm1d, x: Tensor, count: Tensor, axis: str) -> 
 def _track(module: Any, mean: Tensor, variance: Tensor, count: Tensor) -> None:
     if (first := ops.is_first_run()) is False:
         return
-    module.num_batches_tracked += first
+    module.num_batches_tracked.add_(first)
     rate = module.momentum
     if rate is None:  # left on the device, so that the host does not wait for it
         rate = module.num_batches_tracked.to(module.running_mean.dtype).reciprocal()

@@ -99,13 +99,13 @@ def with_self_loops(graph: DistGraph) -> WithSelfLoops:
     if is_direct(handle):
         return WithSelfLoops(graph, _looped(topology_of(graph)).graph)
     topology, src, dst, ids, halo, count = _add(Call(_OP), handle)
-    plans = [
-        plan_from(Planned(routes, ids.shape[0], planned(old).rows, None), old.partition)
-        for routes, old in ((src, graph.src), (dst, graph.dst))
-    ]
-    return WithSelfLoops(
-        graph, graph_from(graph, topology, halo.shape[0], plans, ids, count.shape[0])
-    )
+    plans = _plan_like(graph.src, src, ids.shape[0]), _plan_like(graph.dst, dst, ids.shape[0])
+    looped = graph_from(graph, topology, halo.shape[0], plans, ids, count.shape[0])
+    return WithSelfLoops(graph, looped)
+
+
+def _plan_like(old: Plan, routes: Tensor, entries: int) -> Plan:
+    return plan_from(Planned(routes, entries, planned(old).rows, None), old.partition)
 
 
 class _Add(Collective):
@@ -137,9 +137,8 @@ class _Places(Op):
         if looped.places is None:
             with torch.inference_mode(False):
                 looped.places = topology_of(looped.graph).dst.slots.long() + len(looped.kept)
-                looped.places[looped.graph.edge_ids < old.num_edges] = looped.kept.nonzero().view(
-                    -1
-                )
+                is_old = looped.graph.edge_ids < old.num_edges
+                looped.places[is_old] = looped.kept.nonzero().view(-1)
         return looped.kept.clone(), looped.places.clone()
 
     def fake(self, graph: Tensor, old: int, new: int) -> tuple[Tensor, Tensor]:
