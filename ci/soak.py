@@ -36,6 +36,7 @@ class Scene:
 
     def __init__(self, mesh: gs.Mesh, number: int, seed: int) -> None:
         self.mesh, self.dice = mesh, random.Random(f"{seed} {number}")
+        self.own_dice = random.Random(f"{seed} {number} {mesh.rank}")
         self.generator = torch.Generator().manual_seed(self.dice.getrandbits(63))
         self.dtype, self.width = _ROWS[number % len(_ROWS)]
         most = _MOST_ROWS[number % len(_MOST_ROWS)]
@@ -85,6 +86,17 @@ class Scene:
                 picked = gs.dist_gather(own_x, plan, async_op=True)
                 joined = gs.comm.all_gather(own_x, async_op=True)
                 return [joined.wait(), picked.wait()], [self.cast(x), self.mine(x[index], entries)]
+            case "many in flight":  # each rank ends them in its own order, and the last one never
+                summed = self.mine(zeros.index_add(0, index, src), rows)
+                begun = []
+                for sign in self.dice.choices((1, -1), k=self.dice.randint(1, 6)):
+                    picked = gs.dist_gather(sign * own_x, plan, async_op=True)
+                    begun.append((picked, sign * self.mine(x[index], entries)))
+                    begun.append(
+                        (gs.dist_scatter(sign * own_src, plan, async_op=True), sign * summed)
+                    )
+                self.own_dice.shuffle(begun)
+                return [handle.wait() for handle, _ in begun[:-1]], [want for _, want in begun[:-1]]
             case "all_reduce":
                 total = gs.comm.all_reduce(self.cast(x * (rank == 0) + 1))
                 return total, self.cast(x + size)
@@ -102,7 +114,8 @@ class Scene:
 
 
 _KINDS = ["gather", "sum", "amax", "aggregate and backward"] * 2
-_KINDS += ["unplanned gather", "two in flight", "all_reduce", "reduce_scatter", "ring", "bad index"]
+_KINDS += ["unplanned gather", "two in flight", "many in flight"]
+_KINDS += ["all_reduce", "reduce_scatter", "ring", "bad index"]
 
 
 def _operations(mesh: gs.Mesh, seed: int) -> Iterator[None]:

@@ -56,7 +56,7 @@ def test_a_graph_replays_a_training_step(run, size):
 
 
 def replay_ahead(mesh):
-    """Each replay uses the same half of the window, and rank 1's stream is behind."""
+    """Each replay uses the same slot of the window, and rank 1's stream is behind."""
     (x, plan), copies = ring(mesh), []
     replay, y = captured(lambda: gs.dist_gather(x, plan))
     for _ in range(3):

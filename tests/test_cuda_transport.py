@@ -20,7 +20,7 @@ import gnnscatter as gs
 from gnnscatter._engine import _operator
 from gnnscatter._kernels import cuda as kernels
 from gnnscatter._kernels.cuda import _launch
-from gnnscatter.transport import Outgoing, _selector
+from gnnscatter.transport import Transfer, _selector
 from gnnscatter.transport.nvshmem import _transport as _nvshmem
 
 check_transport = gs.testing.check_transport
@@ -163,7 +163,7 @@ def change_streams(mesh):
     gs.dist_gather(x, plan).cpu()
     with torch.cuda.stream(other):
         first = gs.dist_gather(x, plan)  # it reads the inbox there
-    for more in (2, 4):  # into each half of the window
+    for more in (2, 4):  # into each of the first two slots
         assert (gs.dist_gather(x + more, plan) == more + 1 - mesh.rank).all()
     other.synchronize()
     assert (first == 1 - mesh.rank).all()
@@ -215,11 +215,12 @@ def outrun(mesh):
     """Hosts run ahead of their streams, so rank 0 starts anew while rank 1 reads its inbox."""
     transport, route = mesh._job.transports.transport, ring(mesh)[1]._gather.routes[0]
     copies, zeros = {}, torch.zeros(4, dtype=torch.int64, device=mesh.device)
+    transfer = Transfer(
+        route, torch.float32, (8,), lambda *_: lambda out, row: kernels.gather(out, zeros, row)
+    )
     for value in (1, 2, 3):
         row = torch.full((1, 8), float(value), device=mesh.device)
-        outgoing = Outgoing(row.dtype, (8,), lambda out, _: kernels.gather(out, zeros, row))
-        transport.start(route, outgoing)
-        copies[value] = transport.wait().clone()
+        copies[value] = transport.wait(transport.start(transfer, row, 0)).clone()
     if mesh.rank == 0:
         torch.cuda.synchronize()
     all_are_here()

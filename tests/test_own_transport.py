@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import gnnscatter as gs
 
@@ -53,12 +54,45 @@ def _conforms_in_pieces(mesh):
 
             super().start(route, outgoing._replace(write=write))
 
-    mesh._job.transports.transport = InPieces(mesh._job.graph)
+    gs.transport.register_transport("in pieces", InPieces)
+    gs.shutdown()
+    mesh = gs.init(backend="in pieces", device=mesh.device)
     gs.testing.check_transport(mesh, rounds=9)
 
 
 def test_an_outbox_can_be_written_in_any_pieces(pool):
     pool.run(_conforms_in_pieces, 3, backend="torch")
+    pool.job = None
+
+
+def _one_at_a_time(mesh):
+    page, calls = {"__name__": "example"}, []
+    exec(EXAMPLE, page)
+
+    class Watched(page["Padded"]):
+        def start(self, route, outgoing):
+            calls.append("start")
+            super().start(route, outgoing)
+
+        def wait(self):
+            calls.append("wait")
+            return super().wait()
+
+    gs.transport.register_transport("watched", Watched)
+    gs.shutdown()
+    mesh = gs.init(backend="watched", device=mesh.device)
+    x, plan = torch.tensor([1.0 + mesh.rank]), gs.Plan(torch.arange(2), gs.Partition([1, 1]))
+    handles = [gs.dist_gather(x.to(mesh.device) * k, plan, async_op=True) for k in (1, 2, 3)]
+    assert calls == ["start", "wait", "start", "wait", "start"]
+    gs.comm.barrier()
+    assert calls == ["start", "wait"] * 3
+    for k in (2, 3, 1) if mesh.rank else (3, 1, 2):
+        assert handles[k - 1].wait().tolist() == [k, 2 * k]
+    assert len(calls) == 6
+
+
+def test_a_registered_transport_sees_one_exchange_at_a_time(pool):
+    pool.run(_one_at_a_time, 2, backend="torch")
     pool.job = None
 
 

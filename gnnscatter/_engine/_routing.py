@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from .._job import Job
-from .._kernels import Csr, index_dtype, kernels_for, refuse_capture
+from .._kernels import Csr, Sparse, index_dtype, kernels_for, refuse_capture
 from ..partition import Partition
-from ..transport import Route
+from ..transport import Route, negotiate_routes
 from ._operator import Operator
-from ._stages import Copy, Sparse, Sum
+from ._stages import Copy, Sum
 
 
 def owners_of(ids: Tensor, partition: Partition) -> Tensor:
@@ -48,7 +48,10 @@ class Gather(Operator):
 
     @classmethod
     def build(cls, job: Job, number: int, ids: Tensor, partition: Partition) -> Gather:
-        """Collective, after `check_collective`. `ids` are int64 global rows, or -1."""
+        """Collective, within the call `number`, whose header the ranks have compared.
+
+        `ids` are int64 global rows, or -1.
+        """
         group = job.graph
         first, last = partition.offsets[group.rank : group.rank + 2]
         kernels, own = kernels_for(ids.device), last - first
@@ -60,7 +63,7 @@ class Gather(Operator):
         offsets, counts = kernels.upload((partition.offsets[:-1], receives), ids.device)
         wanted -= offsets.repeat_interleave(counts, output_size=len(wanted))
         wanted = wanted.to(index_dtype(max(partition.sizes)))
-        routes = Route._negotiate(group, receives)
+        routes = negotiate_routes(group, receives)
         served = wanted
         if routes[0].largest_inbox:
             served = group.all_to_all(wanted, routes[0].receives, routes[0].sends)
@@ -84,7 +87,7 @@ class Gather(Operator):
     def by_slot(self) -> Csr:
         """For each slot, the places of the index that name it."""
         refuse_capture(self.slots.device)
-        return self._kernels.group(self.slots, self.all_rows, self.padding)
+        return kernels_for(self.job.device).group(self.slots, self.all_rows, self.padding)
 
     @functools.cached_property
     def _scatter(self) -> Sum:
@@ -95,5 +98,5 @@ class Gather(Operator):
             self.routes[1],
             send=Sparse(Csr(ptr[own:] - split, col[split:])),
             own=Sparse(Csr(ptr[: own + 1], col[:split])),
-            remote=Sparse(self._kernels.group(self.served, own, 0)),
+            remote=Sparse(kernels_for(self.job.device).group(self.served, own, 0)),
         )

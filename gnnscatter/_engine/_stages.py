@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._kernels import Combine, Csr
+from .._kernels import Combine, Sparse
 from ..transport import Route
 
 
@@ -21,11 +21,6 @@ class Epilogue(NamedTuple):
 
 
 PLAIN, WIDENED = Epilogue(), Epilogue(widen=True)
-
-
-class Sparse(NamedTuple):
-    csr: Csr
-    weight: Tensor | None = None
 
 
 class Copy(NamedTuple):

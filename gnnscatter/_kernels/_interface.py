@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -73,6 +73,24 @@ class Csr:
         return rows.repeat_interleave(self.ptr.diff(), output_size=self.entries)
 
 
+class Sparse(NamedTuple):
+    """A sparse matrix. `weight` is as in a Term."""
+
+    csr: Csr
+    weight: Tensor | None = None
+
+
+class Like(NamedTuple):
+    """All that a prepared kernel knows of a tensor before it is launched."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+# A kernel with everything worked out but the tensors that change from call to call.
+Launch = Callable[..., None]
+
+
 class Term(NamedTuple):
     """A sparse matrix and the rows that it multiplies.
 
@@ -138,6 +156,25 @@ class Kernels(Protocol):
         There are one or two terms, combined in order. The first term's rows and `out` have any
         types with the same ACCUMULATOR; all other operands have that type. `start` may be `out`.
         Max and min take no `start`, propagate NaN, and give 0 for a row with no entries.
+        """
+
+    def prepare_empty(self, like: Like, device: torch.device) -> Callable[[], Tensor]:
+        """`empty`, for many calls."""
+
+    def prepare_gather(self, slots: Tensor, rows: Like) -> Launch:
+        """`gather`, for many calls: `launch(out, rows, more=None)`."""
+
+    def prepare_reduce(
+        self,
+        out: Like,
+        matrices: Sequence[Sparse],
+        rows: Like,
+        combine: Combine = "sum",
+        first: int = 0,
+    ) -> Launch:
+        """`reduce`, for many calls: `launch(out, rows, more, start, divisor, bias)`.
+
+        The first matrix multiplies `rows` and the second `more`. The last four default to None.
         """
 
     def tied_sum(self, out: Tensor, term: Term, ties: Ties, transposed: bool) -> None:

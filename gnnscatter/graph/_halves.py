@@ -3,13 +3,15 @@
 A source's row travels as it is. A partial sum travels as float32, so that a result is rounded once.
 """
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
 from .._control import Group
 from .._engine import Mixed, Sparse, Sum
 from .._kernels import Csr, index_dtype
-from ..transport import Part, Route
+from ..transport import MixedRoute, Part, Route, negotiate_routes
 
 
 class HalvesRoute:
@@ -23,9 +25,9 @@ class HalvesRoute:
 
     def __init__(self, group: Group, route: Route, sums: list[int], sums_first: bool) -> None:
         self._inbox, receives = _parts(route.receives, sums, sums_first)
-        self._route, _ = Route._negotiate(group, receives)
-        self._route._parts, _ = _parts(route.sends, group.all_to_all_json(sums), sums_first)
-        self._route._rows_sent = route.outbox_rows
+        halves, _ = negotiate_routes(group, receives)
+        outbox, _ = _parts(route.sends, group.all_to_all_json(sums), sums_first)
+        self._route = MixedRoute(**dataclasses.asdict(halves), parts=outbox)
         self._stage: Mixed | None = None
 
     def stage(self, wide: Sum) -> Mixed:

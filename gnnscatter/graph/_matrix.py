@@ -8,7 +8,7 @@ from torch import Tensor
 from .._control import header, operation
 from .._engine import Gather, Operator, Sparse, Stage, Sum
 from .._kernels import ACCUMULATOR, Csr, Term, index_dtype, kernels_for
-from ..transport import Route
+from ..transport import Route, negotiate_routes
 from ._cover import travelling_sources
 from ._halves import HalvesRoute
 
@@ -118,20 +118,20 @@ class Matrix(Operator):
         gets their weights, and the other side a single entry of 1. Each peer's pushed rows come
         first, and the last result counts them.
         """
-        group, nodes = self.job.graph, dst.own_rows
+        group, nodes, kernels = self.job.graph, dst.own_rows, kernels_for(self.job.device)
         edges = (src.slots >= src.own_rows).nonzero().view(-1)
         wanted, target = src.slots[edges] - src.own_rows, dst.slots[edges].long()
         source, pull = src.wanted[wanted].long(), pulled[wanted]
         stride = nodes + (int(source.max()) + 1 if len(source) else 1)
         keys = _owner_of_wanted(src)[wanted].mul_(stride)
-        keys, row = self._kernels.distinct(keys.add_(torch.where(pull, source + nodes, target)))
+        keys, row = kernels.distinct(keys.add_(torch.where(pull, source + nodes, target)))
         peer, node, every = (
             keys // stride,
             keys % stride,
             torch.arange(len(keys), device=row.device),
         )
         receives = torch.bincount(peer, minlength=group.size)
-        route, reverse = Route._negotiate(group, receives.tolist())
+        route, reverse = negotiate_routes(group, receives.tolist())
 
         def entries(mine: Tensor, ends: Tensor, lone: Tensor, end: Tensor) -> list[Tensor]:
             mine = mine.nonzero().view(-1)
@@ -144,7 +144,7 @@ class Matrix(Operator):
         remote = _sparse(cols, rows, values[0] if values else None, (nodes, len(keys)))
 
         rows, cols, *values = entries(~pull, source, node >= nodes, node - nodes)
-        order = self._kernels.group(rows, len(keys))
+        order = kernels.group(rows, len(keys))
         lengths = order.ptr.diff()
         counts = order.ptr[torch.cat([receives.new_zeros(1), receives.cumsum(0)])].diff().tolist()
         arriving = group.all_to_all_json(counts)

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._control import header, operation
-from .._engine import PLAIN, Plan, _checked_ids
+from .._control import operation
+from .._engine import PLAIN, Plan, _checked_ids, fetch_rows
 from .._job import Job
-from .._kernels import plain, refuse_capture
+from .._kernels import refuse_capture
 from ..partition import Partition
-from ..transport import Unavailable
 
 
 def fetch(job: Job, x: Tensor, index: Tensor, partition: Partition, out_of_range: str) -> Tensor:
@@ -19,25 +18,19 @@ def fetch(job: Job, x: Tensor, index: Tensor, partition: Partition, out_of_range
     with job.graph.checking():
         ids = _checked_ids(index, partition.total, out_of_range).to(job.device)
     grad = x.requires_grad and torch.is_grad_enabled()
-    call = header("dist_gather", dtype=x.dtype, row_shape=tuple(x.shape[1:]), requires_grad=grad)
-    number = job.graph.check_collective(call)
-    job.transports.streams.follow()
-    try:
-        return _Fetch.apply(x, ids.clone() if grad else ids, partition, job, number)
-    except Unavailable:  # no room for all of x, but a plan needs room only for the rows that travel
+    y = fetch_rows(job, x, ids, partition, grad)
+    if y is None:
         return Plan(ids, partition)._gather.apply("dist_gather", x, False)
-    except BaseException as error:
-        job.graph.connections.abandon("dist_gather", error)
-        raise
+    return _Fetch.apply(x, ids.clone(), partition, [y], job.graph.calls) if grad else y
 
 
 class _Fetch(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, ids: Tensor, partition: Partition, job: Any, origin: int
+        ctx: Any, x: Tensor, ids: Tensor, partition: Partition, result: list[Tensor], origin: int
     ) -> Tensor:
         ctx.ids, ctx.partition, ctx.origin = ids, partition, origin
-        return job.transports.transport.fetch(plain(x), ids, partition)
+        return result[0]
 
     @staticmethod
     @operation("dist_gather.backward")

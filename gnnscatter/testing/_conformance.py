@@ -4,8 +4,11 @@ Rows hold small integers, so every sum is exact and results are compared bit for
 draw all ranks' data from one seed, and compute the reference in plain torch on the CPU.
 """
 
+import functools
 import random
 import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,14 +21,17 @@ from ..partition import Partition
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64)
 _ROW_SHAPES = ((16,), (), (13,), (2, 3), (0,), (70,))
+# What is checked, the call, all ranks' result, and how that is split.
+_Case = tuple[str, Callable[..., Any], Tensor, Partition]
 
 
 def check_transport(mesh: Mesh, rounds: int = 30, seed: int = 0) -> None:
     """Run the conformance suite on the job's transport. Collective over the graph group.
 
     It covers every dtype, odd and empty rows, empty ranks, padding, one-way traffic, growing and
-    shrinking sizes, late ranks, and results that must outlive the next exchange. Raises
-    AssertionError on the rank that sees a wrong result.
+    shrinking sizes, late ranks, results that must outlive the next exchange, and several exchanges
+    in flight that each rank ends in its own order. Raises AssertionError on the rank that sees a
+    wrong result.
 
     Example:
         >>> gs.spawn(gs.testing.check_transport, 3, backend="torch")
@@ -43,6 +49,7 @@ class _Round:
         self.dice = random.Random(seed * 1_000_003 + number)
         most = 400 if number % 12 == 5 else 12  # now and then, enough to make a heap grow
         self.rows, self.entries = self.split(most), self.split(2 * most)
+        self.own_dice = random.Random(f"{seed} {number} {mesh.graph_rank}")
         self.results: list[tuple[str, Tensor, Tensor]] = []
 
     def split(self, most: int) -> Partition:
@@ -63,6 +70,20 @@ class _Round:
         if self.dice.randrange(4 * self.mesh.graph_size) == self.mesh.graph_rank:
             time.sleep(0.002)
 
+    def in_flight(self, cases: list[_Case]) -> None:
+        """Begin all, of which some block on some ranks, and end them in this rank's own order."""
+        handles = []
+        for what, call, whole, partition in cases:
+            if self.own_dice.random() < 0.25:
+                self.results.append((what, call(), self.mine(whole, partition, self.dtype)))
+            else:
+                handles.append((what, call(async_op=True), whole, partition))
+        self.own_dice.shuffle(handles)
+        if handles and self.own_dice.random() < 0.25:
+            handles.pop()  # never ended
+        for what, handle, whole, partition in handles:
+            self.results.append((what, handle.wait(), self.mine(whole, partition, self.dtype)))
+
     def run(self) -> None:
         rows, entries, dtype = self.rows, self.entries, self.dtype
         x = self.draw(-4, 5, rows.total, *self.shape)
@@ -81,6 +102,15 @@ class _Round:
         for reduce, name in (("sum", "sum"), ("max", "amax"), ("min", "amin")):
             want = torch.zeros_like(x).scatter_reduce_(0, where, kept, name, include_self=False)
             self.expect(f"scatter {reduce}", dist_scatter(own_src, plan, reduce=reduce), want, rows)
+
+        cases: list[_Case] = []
+        for factor in (2, -1):
+            gather = functools.partial(dist_gather, factor * own_x, plan)
+            scatter = functools.partial(dist_scatter, factor * own_src, plan)
+            summed = torch.zeros_like(x).scatter_add_(0, where, factor * kept)
+            cases.append(("a gather in flight", gather, factor * gathered, entries))
+            cases.append(("a scatter in flight", scatter, summed, rows))
+        self.in_flight(cases)
 
         edges, weight = self.draw(0, rows.total, 2, entries.total), self.draw(-2, 3, entries.total)
         graph = DistGraph.from_global(edges, rows.total, weight, partitioner=rows)

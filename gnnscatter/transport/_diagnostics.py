@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._kernels.cuda import _compile
+from .._kernels.cuda import build_all
 from . import _requirements
 
 
@@ -38,7 +38,7 @@ def diagnose() -> list[Diagnosis]:
         >>> [d.backend for d in gs.transport.diagnose() if d.device == "cpu" and not d.problems]
         ['shm', 'torch']
     """
-    from .shm import _FOLDER, FUTEX
+    from .shm import FOLDER, FUTEX
 
     def found(*problems: str | None) -> list[str]:
         return list(filter(None, problems))
@@ -47,9 +47,9 @@ def diagnose() -> list[Diagnosis]:
     cards = "" if no_gpu else f"{torch.cuda.device_count()} x {torch.cuda.get_device_name(0)}"
     no_shm, space = None if FUTEX else 'this processor is not supported; use backend="torch"', ""
     try:
-        space = f"{shutil.disk_usage(_FOLDER).free / 2**20:,.0f} MiB free in {_FOLDER}"
+        space = f"{shutil.disk_usage(FOLDER).free / 2**20:,.0f} MiB free in {FOLDER}"
     except OSError:
-        no_shm = f'there is no {_FOLDER}; use backend="torch"'
+        no_shm = f'there is no {FOLDER}; use backend="torch"'
     return [
         Diagnosis("nvshmem", "cuda", found(no_gpu, _requirements.lacks_nvshmem()), cards),
         Diagnosis("torch", "cuda", found(no_gpu, _requirements.lacks_kernels()), cards),
@@ -66,11 +66,7 @@ def compile_kernels(arch: str) -> list[CompiledKernel]:
     """
     if problem := _requirements.lacks_nvshmem():
         raise RuntimeError(f"the GPU kernels cannot be compiled: {problem}")
-    return [
-        kernel
-        for unit in _compile.UNITS
-        for kernel in _kernels_in(str(unit), _compile.build(unit, arch)[1])
-    ]
+    return [kernel for source, log in build_all(arch) for kernel in _kernels_in(source, log)]
 
 
 def _kernels_in(source: str, log: str) -> Iterator[CompiledKernel]:

@@ -1,16 +1,22 @@
-"""What the one-sided transports share: a symmetric heap, and how it grows."""
+"""What the one-sided transports share: a symmetric heap, its slots, and how it grows."""
 
 import abc
 import math
+import weakref
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._control import Group
-from ._interface import Route, Transport, Unavailable
+from .._kernels import refuse_capture
+from ._backend import Backend, Transfer
+from ._interface import Unavailable
+from ._pending import PendingExchanges
 
-_SMALLEST = 1 << 16
+_SMALLEST = 1 << 16  # a window is a multiple of this
+_ALIGNMENT = 256  # and a slot of this
 
 
 def rows_in(window: Tensor, first: int, count: int, dtype: torch.dtype, shape: tuple) -> Tensor:
@@ -19,53 +25,131 @@ def rows_in(window: Tensor, first: int, count: int, dtype: torch.dtype, shape: t
     return window[first * size : (first + count) * size].view(dtype).view(count, *shape)
 
 
-class HeapTransport(Transport):
-    """Every rank of the group owns a window of `capacity` bytes, which holds its inbox.
+class _Buffers(dict[int, Any]):
+    """By the slot's bit. A plain dict cannot be referred to weakly."""
+
+
+class HeapTransport(Backend):
+    """Every rank owns a window of `capacity` bytes, with a slot for each inbox that is in use.
 
     A sender produces each peer's rows straight into that peer's inbox and then signals; the owner
-    reads them in place. Senders' ranges never overlap, so nothing needs an atomic. The size needed
-    follows from the route, so all ranks decide to grow in the same exchange without asking.
+    reads them in place. Senders' ranges never overlap, so nothing needs an atomic.
+
+    An exchange takes the lowest slot that is free on all ranks, and its size follows from the
+    route. So all ranks choose the same slot, and grow in the same exchange, without asking.
     """
 
-    def __init__(self, group: Group) -> None:
+    #: So many of the first slots are kept ready for every exchange, whichever slot it takes.
+    standing_slots = 0
+
+    def __init__(self, group: Group, pending: PendingExchanges) -> None:
         super().__init__(group)
-        self.capacity = 0
-        # Where the rows of an exchange go, by route, dtype and row shape.
-        self._layouts: dict[tuple, Any] = {}
+        self.pending, self.capacity = pending, 0
+        self._needs = [_ALIGNMENT] * self.standing_slots  # bytes of each slot's largest exchange
+        self._offsets = [0]  # where each slot begins, and where the last one ends
+        self._refused = math.inf  # the fewest bytes for which further slots found no room
+        # Transfers with one route and row type share their buffers, which go with the last one.
+        self._buffers: weakref.WeakValueDictionary[tuple, _Buffers] = weakref.WeakValueDictionary()
 
     @abc.abstractmethod
-    def _resize(self, capacity: int) -> None:
-        """Collective. Replace the windows, contents lost, or raise Unavailable.
+    def resize(self, capacity: int) -> None:
+        """Collective, and a barrier. Replace the windows, or raise Unavailable and keep their size.
 
-        After that, the windows are as they were.
+        The contents are lost either way.
         """
 
     @abc.abstractmethod
-    def _lay_out(self, route: Route, dtype: torch.dtype, shape: tuple[int, ...]) -> Any:
-        """Collective. Reserve room for an exchange, and work out where its rows go."""
+    def barrier(self) -> None:
+        """Collective. No rank writes again before all have read the inboxes that they completed."""
 
-    def _layout(self, route: Route, dtype: torch.dtype, shape: tuple[int, ...]) -> Any:
-        """Collective. `_lay_out`, once for as long as the windows stay where they are."""
-        key = route, dtype, shape
-        if (layout := self._layouts.get(key)) is None:
-            layout = self._lay_out(*key)
-            if len(self._layouts) >= 256:
-                self._layouts.clear()
-            self._layouts[key] = layout
-        return layout
+    @abc.abstractmethod
+    def bytes_needed(self, transfer: Transfer) -> int:
+        """The size of a slot for `transfer`, the same on all ranks."""
 
-    def _reserve(self, size: int) -> None:
-        """Collective. Make the windows at least `size` bytes, with headroom if there is space."""
-        if size <= self.capacity:
-            return
-        self._layouts.clear()
+    @abc.abstractmethod
+    def lay_out(self, transfer: Transfer, offset: int) -> Any:
+        """Work out where the rows go, in a slot that begins `offset` bytes into the windows."""
+
+    def take_slot(self, transfer: Transfer, busy: int) -> Any:
+        """Collective. What `lay_out` gives for the lowest slot whose bit is not in `busy`."""
+        self.slot_bit = bit = ~busy & (busy + 1)
+        return transfer.buffers.get(bit) or self._first_use(transfer, bit.bit_length() - 1)
+
+    def complete_pending(self) -> None:
+        """Not collective. With a barrier after it, this frees every slot."""
+        self.pending.complete_all()
+
+    def reserve(self, size: int) -> None:
+        """Collective, with nothing pending. Make the windows at least `size` bytes."""
+        if size > self.capacity:
+            self._divide(self._needs, size)
+
+    def forget_buffers(self) -> None:
+        for buffers in list(self._buffers.values()):
+            buffers.clear()
+
+    def _first_use(self, transfer: Transfer, slot: int) -> Any:
+        key = transfer.route, transfer.dtype, transfer.row_shape
+        transfer.buffers = buffers = self._buffers.setdefault(key, _Buffers())
+        if 1 << slot in buffers:
+            return buffers[1 << slot]
+        refuse_capture(self.group.device)
+        slot = self._make_room(slot, -(-self.bytes_needed(transfer) // _ALIGNMENT) * _ALIGNMENT)
+        for each in (*range(self.standing_slots), slot):
+            if 1 << each not in buffers:
+                buffers[1 << each] = self.lay_out(transfer, self._offsets[each])
+        self.slot_bit = 1 << slot
+        return buffers[self.slot_bit]
+
+    def _make_room(self, slot: int, size: int) -> int:
+        """Collective. `slot` once it holds `size` bytes, or slot 0 if the memory has no room."""
+        needs = self._needs + [0] * (slot + 1 - len(self._needs))
+        for each in (*range(self.standing_slots), slot):
+            needs[each] = max(needs[each], size)
+        if self._fits(needs):
+            self._needs = needs
+            return slot
+        self.complete_pending()
+        fewest = [max(needs[0], size)] * max(self.standing_slots, 1)
+        if needs != fewest and sum(needs) < self._refused:
+            try:
+                self._divide(needs, sum(needs))
+                return slot
+            except Unavailable:
+                self._refused = sum(needs)
+        if self._fits(fewest):
+            self._needs[: len(fewest)] = fewest
+            self.barrier()
+        else:
+            self._divide(fewest, sum(fewest))
+        return 0
+
+    def _fits(self, needs: list[int]) -> bool:
+        offsets = self._offsets
+        return len(needs) < len(offsets) and all(
+            need <= offsets[slot + 1] - offsets[slot] for slot, need in enumerate(needs)
+        )
+
+    def _divide(self, needs: list[int], size: int) -> None:
+        """Collective. Cut windows of at least `size` bytes into slots, in proportion to `needs`."""
+        self.forget_buffers()
+        if size > self.capacity:
+            self._grow(size)
+        else:
+            self.barrier()
+        units = self.capacity // _ALIGNMENT
+        sizes = [need * units // sum(needs) * _ALIGNMENT for need in needs]
+        self._needs, self._offsets = needs, list(accumulate(sizes, initial=0))
+
+    def _grow(self, size: int) -> None:
+        """Collective. To at least `size` bytes, with headroom if there is space."""
         exact = -(-size // _SMALLEST) * _SMALLEST
         roomy = max(exact, self.capacity * 3 // 2 // _SMALLEST * _SMALLEST)
         try:
-            self._resize(roomy)
+            self.resize(roomy)
             self.capacity = roomy
         except Unavailable:
             if roomy == exact:
                 raise
-            self._resize(exact)
+            self.resize(exact)
             self.capacity = exact

@@ -1,4 +1,4 @@
-"""The interface that every transport implements."""
+"""The interface that a transport of your own implements, and the routes that it is given."""
 
 from __future__ import annotations
 
@@ -42,29 +42,47 @@ class Route:
 
     def __post_init__(self) -> None:
         self.outbox_rows, self.inbox_rows = sum(self.sends), sum(self.receives)
-        firsts = accumulate(self.sends, initial=0)
-        self._parts = [
-            Part(peer, first, rows, first)
-            for peer, (first, rows) in enumerate(zip(firsts, self.sends, strict=False))
-            if rows
-        ]
-        self._rows_sent = self.outbox_rows
 
-    @classmethod
-    def _negotiate(cls, group: Group, receives: list[int]) -> tuple[Route, Route]:
-        """Collective, after `check_collective`. The route for `receives`, and its reverse."""
-        asked = zip(receives, accumulate(receives, initial=0), strict=False)
-        total = sum(receives)
-        sends, lands_at, inboxes = map(
-            list, zip(*group.all_to_all_json([(*a, total) for a in asked]), strict=True)
-        )
-        starts = list(accumulate(sends, initial=0))
-        told = group.all_to_all_json([(start, starts[-1]) for start in starts[:-1]])
-        leaves_from, outboxes = map(list, zip(*told, strict=True))
-        return (
-            cls(sends, receives, lands_at, leaves_from, max(inboxes), max(outboxes)),
-            cls(receives, sends, leaves_from, lands_at, max(outboxes), max(inboxes)),
-        )
+
+@dataclass(eq=False)
+class MixedRoute(Route):
+    """A route counted in rows of halves, on which a float32 row takes the place of two."""
+
+    parts: list[Part]
+
+
+def parts_of(route: Route) -> list[Part]:
+    """This rank's outbox, cut wherever the receiver or the type changes."""
+    if isinstance(route, MixedRoute):
+        return route.parts
+    starts = zip(accumulate(route.sends, initial=0), route.sends, strict=False)
+    return [Part(peer, first, rows, first) for peer, (first, rows) in enumerate(starts) if rows]
+
+
+def rows_sent(route: Route) -> int:
+    """How many rows this rank's kernel makes for the outbox, whatever their types."""
+    if isinstance(route, MixedRoute):
+        return sum(part.rows for part in route.parts)
+    return route.outbox_rows
+
+
+def negotiate_routes(group: Group, receives: list[int]) -> tuple[Route, Route]:
+    """The route on which this rank gets `receives` rows from each peer, and its reverse.
+
+    Collective, within a call whose header the ranks have compared.
+    """
+    asked = zip(receives, accumulate(receives, initial=0), strict=False)
+    total = sum(receives)
+    sends, lands_at, inboxes = map(
+        list, zip(*group.all_to_all_json([(*a, total) for a in asked]), strict=True)
+    )
+    starts = list(accumulate(sends, initial=0))
+    told = group.all_to_all_json([(start, starts[-1]) for start in starts[:-1]])
+    leaves_from, outboxes = map(list, zip(*told, strict=True))
+    return (
+        Route(sends, receives, lands_at, leaves_from, max(inboxes), max(outboxes)),
+        Route(receives, sends, leaves_from, lands_at, max(outboxes), max(inboxes)),
+    )
 
 
 class Outgoing(NamedTuple):
@@ -94,10 +112,6 @@ class Transport(abc.ABC):
     #: Optional: `fetch(x, ids, partition)` gives the rows `ids` (int64, global, -1 for zeros) of
     #: the contiguous `x` as a new tensor, with no plan. Collective, and called like `start`.
     fetch: Callable[[Tensor, Tensor, Partition], Tensor] | None = None
-    # Whether a rank that only exits should wait for the others, as in `gs.shutdown()`.
-    _lingers = False
-    # Whether a CUDA graph holds an exchange. Its replays overwrite the inbox without notice.
-    _in_a_graph = False
 
     def __init__(self, group: Group) -> None:
         self.group = group

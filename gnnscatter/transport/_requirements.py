@@ -4,7 +4,7 @@ import importlib
 
 import torch
 
-from .._kernels.cuda import _compile
+from .._kernels.cuda import device_library, headers
 
 
 def _install() -> str:
@@ -36,7 +36,7 @@ def lacks_kernels() -> str | None:
 
     try:
         load_nvidia_dynamic_lib("nvrtc")
-        _compile.headers("cudart"), _compile.headers("cccl")
+        headers("cudart"), headers("cccl")
     except (OSError, RuntimeError) as error:
         return f"{str(error).splitlines()[0][:200]}; {_install()}"
     return None
@@ -50,7 +50,7 @@ def lacks_nvshmem() -> str | None:
 
     try:
         load_nvidia_dynamic_lib("nvshmem_host"), load_nvidia_dynamic_lib("nvJitLink")
-        _compile.device_library()
+        device_library()
     except (OSError, RuntimeError) as error:
         return f"{str(error).splitlines()[0][:200]}; {_install()}"
     return None

@@ -1,63 +1,67 @@
-"""Choosing a graph group's transport, and running exchanges on it."""
+"""Choosing a graph group's transport."""
 
-import math
 import warnings
 
-from .._control import Group, count_sent
-from ._interface import Outgoing, Route, Transport, Unavailable
+from .._control import Group
+from ._backend import Backend, RegisteredBackend, TorchBackend
+from ._interface import Unavailable
+from ._pending import PendingExchanges
 from ._registry import REGISTERED
 from ._requirements import lacks_kernels
 from ._streams import StreamOrder
-from ._torch import TorchTransport
 
 
 class TransportSelector:
     """Holds the transport. With `auto`, it moves to `torch` when a faster one cannot serve."""
 
-    transport: Transport
+    transport: Backend
 
     def __init__(self, group: Group, backend: str, one_host: bool, spin: bool) -> None:
         self.group, self._auto = group, backend == "auto"
-        self._retired: list[Transport] = []
-        self.backend, self.transport = "torch", TorchTransport(group)
+        self._retired: list[Backend] = []
+        self.backend, self.transport = "torch", TorchBackend(group)
+        self.streams: StreamOrder | None = None
         if group.device.type == "cuda":
             _require_kernels(group)
-        self.streams = StreamOrder(group.device)
+            self.streams = StreamOrder(group.device)
+        self.pending = pending = PendingExchanges(group, self.streams)
         if backend in REGISTERED:
-            self.backend, self.transport = backend, REGISTERED[backend](group)
+            self.backend, self.transport = (
+                backend,
+                RegisteredBackend(group, REGISTERED[backend](group)),
+            )
         elif backend == "nvshmem" or (self._auto and group.device.type == "cuda"):
             from .nvshmem import nvshmem_transport
 
             try:
-                self.backend, self.transport = "nvshmem", nvshmem_transport(group, one_host)
+                self.backend, self.transport = (
+                    "nvshmem",
+                    nvshmem_transport(group, pending, one_host),
+                )
             except Unavailable as reason:
-                self._fall_back(reason, expected=False)
+                self.fall_back(reason)
         elif backend == "shm" or (self._auto and group.device.type == "cpu"):
             from .shm import ShmTransport
 
             try:
-                self.backend, self.transport = "shm", ShmTransport(group, spin)
+                self.backend, self.transport = "shm", ShmTransport(group, pending, spin)
             except Unavailable as reason:
-                self._fall_back(reason, expected=not one_host)
-
-    def start(self, route: Route, outgoing: Outgoing) -> None:
-        try:
-            self.transport.start(route, outgoing)
-        except Unavailable as reason:
-            self._fall_back(reason, expected=False)
-            self.transport.start(route, outgoing)
-        size = outgoing.dtype.itemsize * math.prod(outgoing.row_shape)
-        count_sent(route._rows_sent, route.outbox_rows * size)
+                self.fall_back(reason, expected=not one_host)
 
     def close(self) -> None:
-        for transport in (self.transport, *self._retired):
-            transport.close()
+        try:
+            for transport in (self.transport, *self._retired):
+                transport.close()
+        finally:  # only now has a device stopped reading their rows
+            self.pending.discard_all()
 
-    def _fall_back(self, reason: Unavailable, expected: bool) -> None:
+    def fall_back(self, reason: Unavailable, expected: bool = False) -> None:
+        """Collective. Go on with `torch` under `auto`, and otherwise raise `reason`."""
         if not self._auto:
             raise reason
-        self._retired.append(self.transport)  # its signals go on carrying the headers
-        self.backend, self.transport = "torch", TorchTransport(self.group)
+        self.pending.complete_all()
+        self._retired.append(self.transport)  # it is closed when the job ends
+        self.backend, self.transport = "torch", TorchBackend(self.group)
         if not expected and self.group.rank == 0:
             warnings.warn(f'gnnscatter uses backend="torch" because {reason}', stacklevel=2)
 

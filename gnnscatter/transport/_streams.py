@@ -22,6 +22,16 @@ class HomeStream:
         self._device = device
         self._stream = current_stream(device) if device.type == "cuda" else None
 
+    def queue(self, work: Callable[[], _T], order: "StreamOrder | None") -> _T:
+        """Queue `work()` there. The next exchange waits for it, but the caller's stream doesn't."""
+        if self._stream is None or order is None:
+            return work()
+        order.include(self._stream)
+        if current_stream(self._device) is self._stream:
+            return work()
+        with torch.cuda.stream(self._stream):
+            return work()
+
     def run(self, work: Callable[..., _T], *args: Any) -> _T:
         """Queue `work(*args)` there, and make its tensors safe to use on the caller's stream."""
         if self._stream is None or (caller := current_stream(self._device)) is self._stream:
@@ -37,22 +47,31 @@ class HomeStream:
 
 
 class StreamOrder:
-    """Runs a graph group's exchanges one after the other, on whichever streams they are called.
+    """Begins each exchange after what is queued of the earlier ones, on whichever streams.
 
-    They share the inbox, and whatever a plan builds at its first use.
+    It may reuse the slot that one of them has read, or what a plan built at its first use.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._last = current_stream(device) if device.type == "cuda" else None
+        self._earlier = [current_stream(device)]
+
+    def include(self, stream: torch.cuda.Stream) -> None:
+        """An exchange is completed on `stream`."""
+        if not any(stream is earlier for earlier in self._earlier):
+            self._earlier.append(stream)
 
     def follow(self) -> None:
-        """Make the current stream wait for that of the last exchange."""
-        if self._last is None or (current := current_stream(self._device)) is self._last:
-            return
-        with torch.cuda.stream(self._last):
-            same_graph = torch.cuda.is_current_stream_capturing()
-        # A CUDA graph cannot wait for work outside it, and need not: capture begins on an idle GPU.
-        if same_graph or not torch.cuda.is_current_stream_capturing():
-            current.wait_stream(self._last)
-        self._last = current
+        """Make the current stream wait for those on which exchanges have begun or completed."""
+        current = current_stream(self._device)
+        left = [current]
+        for stream in self._earlier:
+            if stream is current:
+                continue
+            with torch.cuda.stream(stream):
+                same_graph = torch.cuda.is_current_stream_capturing()
+            if same_graph or not torch.cuda.is_current_stream_capturing():
+                current.wait_stream(stream)
+            else:  # a CUDA graph cannot wait for work outside it; the next eager exchange does
+                left.append(stream)
+        self._earlier = left

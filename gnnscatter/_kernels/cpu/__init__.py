@@ -6,7 +6,7 @@ from ._edges import edge_dot, tied_sum
 from ._gather import gather, prepare_gather
 from ._launch import compiled
 from ._llvm import load_acquire, pause, pointer, store_release
-from ._memory import empty, upload
+from ._memory import empty, prepare_empty, upload
 from ._reduce import prepare_reduce, reduce
 from ._sorting import distinct, find_remote, group
 
@@ -23,6 +23,7 @@ __all__ = [
     "load_acquire",
     "pause",
     "pointer",
+    "prepare_empty",
     "prepare_gather",
     "prepare_reduce",
     "reduce",

@@ -1,11 +1,13 @@
 """Copying rows by index, whatever their type."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
 
-from ._launch import Call, Kernel, compiled, run, type_name
+from .._interface import Launch, Like
+from ._launch import Kernel, compiled, do_nothing, is_small, run, type_name
 from ._llvm import LINE, copy_chunk, fence, pointer, prefetch
 
 _STREAM_BYTES = 1 << 23
@@ -19,8 +21,8 @@ def _variant(index_dtype: torch.dtype, chunk: int, stream: bool) -> Kernel:
     index = type_name(index_dtype)
 
     def gather(
-        begin: int, end: int, out: int, rows: int, size: int,
-        slots: int, count: int, more: int, zeros: int,
+        begin: int, end: int, out: int, rows: int, more: int,
+        size: int, slots: int, count: int, zeros: int,
     ) -> None:  # fmt: skip
         slot_of = pointer(slots, index)
         ahead = max(_LINES_AHEAD * LINE // max(size, 2 * LINE), 1)
@@ -47,16 +49,30 @@ def _variant(index_dtype: torch.dtype, chunk: int, stream: bool) -> Kernel:
 
 
 def gather(out: Tensor, slots: Tensor, rows: Tensor, more: Tensor | None = None) -> None:
-    if out.nbytes:
-        run(*prepare_gather(out, slots, rows, more))
+    prepare_gather(slots, Like(rows.shape, rows.dtype))(out, rows, more)
 
 
-def prepare_gather(out: Tensor, slots: Tensor, rows: Tensor, more: Tensor | None = None) -> Call:
-    total, count, address = out.nbytes, out.shape[0], out.data_ptr()
-    size = total // count
-    stream = total >= _STREAM_BYTES and (address | size) % 16 == 0
-    aligned = address | size | LINE
-    chunk = aligned & -aligned if stream else min(LINE, 1 << (size.bit_length() - 1))
-    extra = 0 if more is None else more.data_ptr()
-    args = (address, rows.data_ptr(), size, slots.data_ptr(), rows.shape[0], extra, _ZERO_ADDRESS)
-    return Call(_variant(slots.dtype, chunk, stream), 0, count, total // 4, None, args)
+def prepare_gather(slots: Tensor, rows: Like) -> Launch:
+    count, own = slots.shape[0], rows.shape[0]
+    size = math.prod(rows.shape[1:]) * rows.dtype.itemsize
+    if not (total := count * size):
+        return do_nothing
+    chunk = min(LINE, 1 << (size.bit_length() - 1))
+
+    def launch_large(out: Tensor, rows: Tensor, more: Tensor | None = None) -> None:
+        address, extra = out.data_ptr(), 0 if more is None else more.data_ptr()
+        aligned = address | size | LINE
+        stream = total >= _STREAM_BYTES and aligned % 16 == 0
+        kernel = _variant(slots.dtype, aligned & -aligned if stream else chunk, stream)
+        args = address, rows.data_ptr(), extra, size, slots.data_ptr(), own, _ZERO_ADDRESS
+        run(kernel, 0, count, total // 4, None, args)
+
+    if not is_small(total // 4):
+        return launch_large
+    kernel, index = _variant(slots.dtype, chunk, False), slots.data_ptr
+
+    def launch(out: Tensor, rows: Tensor, more: Tensor | None = None) -> None:
+        extra = 0 if more is None else more.data_ptr()
+        kernel(0, count, out.data_ptr(), rows.data_ptr(), extra, size, index(), own, _ZERO_ADDRESS)
+
+    return launch

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
 import numpy as np
@@ -22,17 +22,6 @@ Kernel = Callable[..., None]
 _WORK_PER_THREAD = 1 << 18
 # Numba notices a change in a kernel's own file only, and kernels inline the intrinsics.
 _INTRINSICS = zlib.crc32(Path(__file__).with_name("_llvm.py").read_bytes())
-
-
-class Call(NamedTuple):
-    """The arguments of `run`. `args` begins with the addresses of the output and the first rows."""
-
-    kernel: Kernel
-    begin: int
-    end: int
-    work: int
-    csr: Csr | None
-    args: tuple[int, ...]
 
 
 def compiled(function: Callable[..., Any], *variant: object) -> Any:
@@ -72,6 +61,15 @@ def _workers(count: int) -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=_workers.cache_clear)
 
 
+def is_small(work: int) -> bool:
+    """Whether `run` would use one thread, however many there are."""
+    return work < 2 * _WORK_PER_THREAD
+
+
+def do_nothing(*_: object) -> None:
+    """The launch for an output without elements."""
+
+
 def run(
     kernel: Kernel, first: int, last: int, work: int, csr: Csr | None, args: tuple[int, ...]
 ) -> None:
@@ -79,7 +77,7 @@ def run(
 
     Threads take whole rows, in ranges with about equal numbers of the entries of `csr`.
     """
-    if work < 2 * _WORK_PER_THREAD or torch.get_num_threads() == 1:
+    if is_small(work) or torch.get_num_threads() == 1:
         kernel(first, last, *args)
         return
     threads = min(torch.get_num_threads(), work // _WORK_PER_THREAD)

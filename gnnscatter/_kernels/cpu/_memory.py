@@ -5,14 +5,18 @@ mapping comes back here only when the last tensor on it is gone, so results neve
 """
 
 import contextlib
+import functools
 import math
 import mmap
 import weakref
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from .._interface import Like
 
 _SMALLEST, _HUGE_PAGE = 1 << 20, 1 << 21
 _MOST_IDLE = 16
@@ -57,6 +61,13 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     weakref.finalize(holder, _pool.idle.append, block).atexit = False
     # Not a view of the bytes: autograd forbids changing a custom function's view in place.
     return torch.frombuffer(holder, dtype=dtype).resize_(shape)
+
+
+def prepare_empty(like: Like, device: torch.device) -> Callable[[], Tensor]:
+    shape, dtype = like
+    if math.prod(shape) * dtype.itemsize >= _SMALLEST:
+        return functools.partial(empty, shape, dtype, device)
+    return functools.partial(torch.empty, *shape, dtype=dtype, device=device)
 
 
 def upload(values: object, device: torch.device) -> Tensor:

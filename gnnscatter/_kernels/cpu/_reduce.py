@@ -14,8 +14,8 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
-from .._interface import ACCUMULATOR, Combine, Term
-from ._launch import Call, Kernel, compiled, inlined, run, type_name
+from .._interface import ACCUMULATOR, Combine, Launch, Like, Sparse, Term
+from ._launch import Kernel, compiled, do_nothing, inlined, is_small, run, type_name
 from ._llvm import (
     LINE,
     SIZE,
@@ -40,7 +40,7 @@ _STREAM_BYTES, _STREAM_BYTES_IF_CACHED = 1 << 23, 1 << 20
 _LINES_AHEAD = 64
 # Source rows this few are in the cache, where a prefetch of every other line does better.
 _CACHED_BYTES = 1 << 21
-_ABSENT = (0, 0, 0, 0, 0, 0)
+_ABSENT = (0, 0, 0, 0, 0)
 _ONES = {dtype: torch.ones(1, dtype=dtype, device="cpu") for dtype in set(ACCUMULATOR.values())}
 
 
@@ -139,10 +139,11 @@ def _variant(
     block = inlined(fill_block, *variant)
 
     def reduce(
-        begin: int, end: int, out: int,
-        a_rows: int, a_ptr: int, a_col: int, a_weight: int, a_stride: int, a_entries: int,
-        b_rows: int, b_ptr: int, b_col: int, b_weight: int, b_stride: int, b_entries: int,
-        first: int, width: int, heads: int, start: int, divisor: int, bias: int,
+        begin: int, end: int,
+        out: int, a_rows: int, b_rows: int, start: int, divisor: int, bias: int,
+        a_ptr: int, a_col: int, a_weight: int, a_stride: int, a_entries: int,
+        b_ptr: int, b_col: int, b_weight: int, b_stride: int, b_entries: int,
+        first: int, width: int, heads: int,
     ) -> None:  # fmt: skip
         keep_loops_rolled()
         if fixed:
@@ -176,12 +177,12 @@ def _is_empty(ptr: int, row: int) -> bool:
     return not ptr or pointer(ptr, "int64")[row] == pointer(ptr, "int64")[row + 1]
 
 
-def _arguments(term: Term, one: Tensor) -> tuple[int, ...]:
-    csr, weight, rows = term
+def _arguments(matrix: Sparse, one: Tensor) -> tuple[int, ...]:
+    csr, weight = matrix
     if weight is None:
-        return (rows.data_ptr(), *csr.addresses, one.data_ptr(), 0, csr.entries)
+        return (*csr.addresses, one.data_ptr(), 0, csr.entries)
     heads = weight.shape[1] if weight.dim() == 2 else 1
-    return (rows.data_ptr(), *csr.addresses, weight.data_ptr(), heads, csr.entries)
+    return (*csr.addresses, weight.data_ptr(), heads, csr.entries)
 
 
 def reduce(
@@ -194,38 +195,59 @@ def reduce(
     divisor: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> None:
-    if out.numel():
-        run(*prepare_reduce(out, terms, combine, first, (start, divisor, bias)))
+    rows, more = terms[0].rows, terms[1].rows if len(terms) > 1 else None
+    matrices = [Sparse(csr, weight) for csr, weight, _ in terms]
+    likes = Like(out.shape, out.dtype), Like(rows.shape, rows.dtype)
+    launch = prepare_reduce(likes[0], matrices, likes[1], combine, first)
+    launch(out, rows, more, start, divisor, bias)
 
 
 def prepare_reduce(
-    out: Tensor,
-    terms: Sequence[Term],
-    combine: Combine = "sum",
-    first: int = 0,
-    start_divisor_bias: Sequence[Tensor | None] = (None, None, None),
-) -> Call:
-    elements, start = out.numel(), start_divisor_bias[0]
-    count, one = out.shape[0], _ONES[ACCUMULATOR[out.dtype]]
-    width, lead, last, address = elements // count, terms[0], terms[-1], out.data_ptr()
-    a = _arguments(lead, one)
-    b = _ABSENT if last is lead else _arguments(last, one)
-    heads = a[4] or 1
-    work = elements + (lead.csr.entries + last.csr.entries) * width * count // lead.csr.rows // 2
-    blocking, known = _SCALAR, _NOTHING
+    out: Like, matrices: Sequence[Sparse], rows: Like, combine: Combine = "sum", first: int = 0
+) -> Launch:
+    count, width = out.shape[0], math.prod(out.shape[1:])
+    if not count * width:
+        return do_nothing
+    one, out_size, end = _ONES[ACCUMULATOR[out.dtype]], out.dtype.itemsize, first + count
+    lead, last, single = matrices[0].csr, matrices[-1].csr, len(matrices) == 1
+    a = _arguments(matrices[0], one)
+    b = _ABSENT if single else _arguments(matrices[1], one)
+    heads = a[3] or 1
+    work = count * width + (lead.entries + last.entries) * width * count // lead.rows // 2
+    blocking, known, may_stream = _SCALAR, _NOTHING, False
     if work >= _TINY:
         blocking = _blocking(width, heads, one.itemsize)
-        aligned = (address | width // heads * out.itemsize) % LINE == 0
-        cached = width * one.itemsize > 2 * LINE and lead.rows.nbytes <= _CACHED_BYTES
-        large = out.nbytes >= (_STREAM_BYTES_IF_CACHED if cached else _STREAM_BYTES)
-        known = _Known(
-            stream=large and start is None and aligned,
-            single=last is lead,
-            cached=cached,
-            stride=a[4] if heads == 1 and (last is lead or a[4] == b[4]) else -1,
+        source_bytes = math.prod(rows.shape) * rows.dtype.itemsize
+        cached = width * one.itemsize > 2 * LINE and source_bytes <= _CACHED_BYTES
+        large = count * width * out_size >= (_STREAM_BYTES_IF_CACHED if cached else _STREAM_BYTES)
+        may_stream = large and width // heads * out_size % LINE == 0
+        stride = a[3] if heads == 1 and (single or a[3] == b[3]) else -1
+        known = _Known(False, single, cached, stride)
+    variant = (out.dtype, rows.dtype, lead.col.dtype, last.col.dtype), combine, blocking
+    kernel = _variant(*variant, known) if is_small(work) and not may_stream else None
+    fixed = (*a, *b, first, width, heads)
+
+    def launch(
+        out: Tensor,
+        rows: Tensor,
+        more: Tensor | None = None,
+        start: Tensor | None = None,
+        divisor: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> None:
+        changing = (
+            out.data_ptr(),
+            rows.data_ptr(),
+            0 if more is None else more.data_ptr(),
+            0 if start is None else start.data_ptr(),
+            0 if divisor is None else divisor.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
         )
-    dtypes = (out.dtype, lead.rows.dtype, lead.csr.col.dtype, last.csr.col.dtype)
-    extras = [0 if extra is None else extra.data_ptr() for extra in start_divisor_bias]
-    args = (address, *a, *b, first, width, heads, *extras)
-    kernel = _variant(dtypes, combine, blocking, known)
-    return Call(kernel, first, first + count, work, lead.csr, args)
+        if kernel is not None:
+            return kernel(first, end, *changing, *fixed)
+        stream = may_stream and start is None and changing[0] % LINE == 0
+        chosen = _variant(*variant, known._replace(stream=stream))
+        # Naming `matrices` here also keeps alive the tensors whose addresses are in `fixed`.
+        run(chosen, first, end, work, matrices[0].csr, changing + fixed)
+
+    return launch

@@ -3,11 +3,12 @@
 Importing this needs no CUDA package; launching does.
 """
 
-from ._compile import RMA
+from ._compile import RMA, build_all, device_library, headers
 from ._dropout import dropout
 from ._edges import edge_dot, tied_sum
 from ._gather import gather
 from ._launch import WARP, Module, bytes_at, current_stream, empty, upload
+from ._prepared import prepare_empty, prepare_gather, prepare_reduce
 from ._reduce import reduce
 from ._runs import ROUNDING, Runs
 from ._sorting import distinct, find_remote, group
@@ -18,8 +19,10 @@ __all__ = [
     "WARP",
     "Module",
     "Runs",
+    "build_all",
     "bytes_at",
     "current_stream",
+    "device_library",
     "distinct",
     "dropout",
     "edge_dot",
@@ -27,6 +30,10 @@ __all__ = [
     "find_remote",
     "gather",
     "group",
+    "headers",
+    "prepare_empty",
+    "prepare_gather",
+    "prepare_reduce",
     "reduce",
     "tied_sum",
     "upload",

@@ -156,3 +156,8 @@ def _link(code: bytes, arch: str) -> bytes:
         raise RuntimeError(f"{RMA} does not link with NVSHMEM for {arch}: {reason}") from None
     finally:
         nvjitlink.destroy(linker)
+
+
+def build_all(arch: str) -> list[tuple[str, str]]:
+    """Build every unit. Gives each one's name and the compiler's log."""
+    return [(str(unit), build(unit, arch)[1]) for unit in UNITS]

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,12 +11,12 @@ from torch import Tensor
 
 from ..._control import Group, name_ranks
 from ..._kernels import cuda as kernels
-from ..._kernels import refuse_capture
 from ..._kernels.cuda import ROUNDING, WARP, Runs, bytes_at, current_stream
 from ...partition import Partition
+from .._backend import Backend, TorchBackend, Transfer
 from .._heap import HeapTransport, rows_in
-from .._interface import Outgoing, Route, Transport
-from .._torch import TorchTransport
+from .._interface import negotiate_routes, parts_of, rows_sent
+from .._pending import PendingExchanges
 from ._signals import NvshmemSignals
 from ._start import abandoned, refuse_together, together
 from ._world import World
@@ -24,14 +25,14 @@ _PUT_BYTES = 1 << 26  # NVSHMEM's proxy counts a put's bytes in 32 bits
 _SELF_CHECK_SECONDS = 30.0
 
 
-def nvshmem_transport(group: Group, one_host: bool) -> Transport:
+def nvshmem_transport(group: Group, pending: PendingExchanges, one_host: bool) -> Backend:
     """Collective."""
     if (kind := group.device.type) != "cuda":
         refuse_together(group, f'it needs a GPU, but the device is {kind}; pass device="cuda"')
-    return _Alone(group) if group.size == 1 else NvshmemTransport(group, one_host)
+    return _Alone(group) if group.size == 1 else NvshmemTransport(group, pending, one_host)
 
 
-class _Alone(TorchTransport):
+class _Alone(TorchBackend):
     """A group of one rank sends nothing, so it does not start NVSHMEM."""
 
     def fetch(self, x: Tensor, ids: Tensor, partition: Partition) -> Tensor:  # type: ignore[override]
@@ -40,7 +41,7 @@ class _Alone(TorchTransport):
 
 
 class _Buffer(NamedTuple):
-    """One exchange's use of one half of the windows."""
+    """One exchange's use of one slot of the windows."""
 
     inbox: Tensor
     outbox: Runs  # in the inboxes of mapped peers, and behind our own inbox for the others
@@ -50,31 +51,36 @@ class _Buffer(NamedTuple):
 class NvshmemTransport(HeapTransport):
     """The window is one symmetric allocation, kept until an exchange needs a larger one.
 
-    An exchange is one kernel that makes the rows for all peers, and one meeting. Both run on a
-    second stream, between a fork from torch's current one and a join, beside the local work.
+    An exchange is one kernel that makes the rows for all peers, and one barrier of the devices.
+    Both run on a second stream, between a fork from torch's current one and a join, beside the
+    local work.
 
-    Exchanges use the two halves of the windows in turn. A rank that has reached a meeting has read
-    its earlier inboxes, so after each meeting the other half is free on all ranks.
+    Devices lag behind their hosts, so a header doesn't show that an inbox has been read. The
+    barrier of the exchange that follows does, as each rank forks after the last passes that it has
+    queued. So a slot is free one exchange later than on a CPU, and exchanges that run one after
+    the other use the first two slots in turn.
     """
 
-    def __init__(self, group: Group, one_host: bool) -> None:
-        super().__init__(group)
+    standing_slots = 2  # so neither a step's second run nor its capture needs to allocate
+
+    def __init__(self, group: Group, pending: PendingExchanges, one_host: bool) -> None:
+        super().__init__(group, pending)
         self._world, self._signals = World(group, one_host), None
         self._addresses: list[int] = []  # of the ranks' windows; 0 for one that is not mapped
-        self._half = 0
+        self._maybe_unread = 0  # the slots that a device may read after the last exchange's barrier
         # Between hosts NVSHMEM has a proxy thread, which must be ended before the process is.
-        self._lingers = not one_host
-        self._outgoing: Outgoing | None = None
+        self.lingers = not one_host
         # What CUDA graphs refer to, and so must stay: buffers, and windows that were outgrown.
-        self._captured: list[_Buffer] = []
+        self._in_graphs: list[_Buffer] = []
         self._outgrown: list[int] = []
         self._stream = torch.cuda.Stream(group.device, priority=-1)
-        self._forking, self._joining = torch.cuda.Event(), torch.cuda.Event()
+        self._forking = torch.cuda.Event()
+        self._joining: defaultdict[int, torch.cuda.Event] = defaultdict(torch.cuda.Event)  # by slot
         try:
             self.overlaps = self._world.signals
             if self._world.signals:
                 self._signals = NvshmemSignals(group, self._world)
-            self._reserve(1)
+            self.reserve(1)
             self._all_mapped = all(group.all_gather_json(all(self._addresses)))
             # Else it would read each entry over the network, repeated ones too.
             self.fetch = self._fetch if self._all_mapped else None
@@ -84,31 +90,33 @@ class NvshmemTransport(HeapTransport):
             raise
         group.header_channel = self._signals
 
-    def start(self, route: Route, outgoing: Outgoing) -> None:
-        dtype, shape, write = outgoing
+    def start(self, transfer: Transfer, x: Tensor, busy: int) -> tuple[Tensor, torch.cuda.Event]:
         capturing = torch.cuda.is_current_stream_capturing()
         if capturing and self._signals is None:
             raise RuntimeError(
                 "a CUDA graph cannot hold an exchange between ranks that share a GPU without MPS; "
                 "give each rank a GPU, or start MPS"
             )
-        buffer = self._layout(route, dtype, shape)[self._half]
-        self._half ^= 1
+        if capturing or self.captured:  # all use the first slot, once a barrier has freed it
+            self.complete_pending()
+            busy = 0
+        taken, self._maybe_unread = busy | self._maybe_unread, busy
+        buffer = self.take_slot(transfer, taken)
+        self._maybe_unread |= self.slot_bit
         if capturing:
-            self._captured.append(buffer)
-            self._in_a_graph = True
-        # Torch doesn't know that our stream reads these rows, and would reuse them once freed.
-        self._inbox, self._outgoing = buffer.inbox, outgoing
-        with self._forked():
-            if self._in_a_graph:  # replays break the turns, so wait until this half is free
-                self._meet(None)
-            write(buffer.outbox, 0)
-            self._meet(buffer.inbox, buffer.puts)
+            self._in_graphs.append(buffer)
+            self.captured = True
+        with self._forked(joining := self._joining[self.slot_bit]):
+            if self.captured:
+                self._queue_barrier(None)
+            transfer.writers[0, transfer.route.outbox_rows](buffer.outbox, x)
+            self._queue_barrier(buffer.inbox, buffer.puts)
+        return buffer.inbox, joining
 
-    def wait(self) -> Tensor:
-        self._join()
-        self._outgoing = None
-        return self._inbox
+    def wait(self, ticket: tuple[Tensor, torch.cuda.Event]) -> Tensor:
+        inbox, joining = ticket
+        current_stream(self.group.device).wait_event(joining)
+        return inbox
 
     def close(self) -> None:
         """Finalise only if every rank does, since NVSHMEM would wait for a missing one for ever."""
@@ -131,61 +139,69 @@ class NvshmemTransport(HeapTransport):
             else:
                 self._abandon()
 
+    def complete_pending(self) -> None:
+        super().complete_pending()
+        self._maybe_unread = 0
+
+    def barrier(self) -> None:
+        with self._on_second_stream():
+            self._queue_barrier(None)
+
+    def bytes_needed(self, transfer: Transfer) -> int:
+        staged = 0 if self._all_mapped else transfer.route.largest_outbox
+        return (transfer.route.largest_inbox + staged) * transfer.row_bytes
+
     def _fetch(self, x: Tensor, ids: Tensor, partition: Partition) -> Tensor:
-        """Every rank shows its rows in its window, and reads what it wants from the others'."""
+        """Every rank shows its rows in its window, and reads what it wants from the others'.
+
+        The rows may fill the window, so the exchanges that are pending are completed first.
+        """
         group, out = self.group, x.new_empty(len(ids), *x.shape[1:])
         if not (size := x.itemsize * math.prod(x.shape[1:])):
             return out
-        self._reserve(max(partition.sizes) * size)
-        with self._forked():
+        self.complete_pending()
+        self.reserve(max(partition.sizes) * size)
+        with self._on_second_stream():
             rows_in(self._window, 0, len(x), x.dtype, x.shape[1:]).copy_(x.detach())
             runs = [(*run, 0) for run in zip(partition.offsets, self._addresses, strict=False)]
             shown = Runs(kernels.upload(runs, group.device), (partition.total, *x.shape[1:]))
-            self._meet(None)
+            self._queue_barrier(None)
             kernels.gather(out, ids, shown)
-            self._meet(out)
-        self._join()
+            self._queue_barrier(out)
         return out
 
-    def _lay_out(self, route: Route, dtype: torch.dtype, shape: tuple[int, ...]) -> list[_Buffer]:
-        """The buffers in both halves."""
-        refuse_capture(self.group.device)
-        size, rank = dtype.itemsize * math.prod(shape), self.group.rank
-        staged = 0 if self._all_mapped else route.largest_outbox
-        self._reserve(2 * -(-(route.largest_inbox + staged) * size // 256) * 256)
-        begins = Partition(route.sends).offsets
-        shift = next((part.first for part in route._parts if part.peer > rank), 0)
-
-        def buffer(offset: int) -> _Buffer:
-            ours = self._addresses[rank] + offset
-            targets, puts = [], []  # where each peer's rows are made
-            for peer, (window, rows) in enumerate(zip(self._addresses, route.sends, strict=True)):
-                place = route.lands_at[peer] * size
-                staging = ours + (route.largest_inbox + begins[peer]) * size
-                targets.append(window + offset + place if window else staging)
-                for at in range(0, 0 if window else rows * size, _PUT_BYTES):
-                    length = min(_PUT_BYTES, rows * size - at)
-                    puts.append((ours + place + at, staging + at, length, peer))
-            runs = [
-                (first, targets[peer] + (place - begins[peer]) * size, 0 if wide else rounding)
-                for peer, first, _, place, wide in route._parts
-            ]
+    def lay_out(self, transfer: Transfer, offset: int) -> _Buffer:
+        route, dtype, shape = transfer.route, transfer.dtype, transfer.row_shape
+        size, rank, parts = transfer.row_bytes, self.group.rank, parts_of(route)
+        begins, ours = Partition(route.sends).offsets, self._addresses[rank] + offset
+        targets, puts = [], []  # where each peer's rows are made
+        for peer, (window, rows) in enumerate(zip(self._addresses, route.sends, strict=True)):
+            place = route.lands_at[peer] * size
+            staging = ours + (route.largest_inbox + begins[peer]) * size
+            targets.append(window + offset + place if window else staging)
+            for at in range(0, 0 if window else rows * size, _PUT_BYTES):
+                length = min(_PUT_BYTES, rows * size - at)
+                puts.append((ours + place + at, staging + at, length, peer))
+        rounding, halted = ROUNDING.get(dtype, 0), self._signals.failed if self._signals else 0
+        runs = [
+            (first, targets[peer] + (place - begins[peer]) * size, 0 if wide else rounding)
+            for peer, first, _, place, wide in parts
+        ]
+        # Starting at the next rank, so that senders don't all write to one peer.
+        shift = next((part.first for part in parts if part.peer > rank), 0)
+        with torch.cuda.stream(self._stream):  # where the tables are read
             table = kernels.upload(runs, self.group.device)
             return _Buffer(
                 rows_in(self._window[offset:], 0, route.inbox_rows, dtype, shape),
-                Runs(table, (route._rows_sent, *shape), shift, halted),
+                Runs(table, (rows_sent(route), *shape), shift, halted),
                 kernels.upload(puts, self.group.device) if puts else None,
             )
 
-        rounding, halted = ROUNDING.get(dtype, 0), self._signals.failed if self._signals else 0
-        with torch.cuda.stream(self._stream):  # where the tables are read
-            return [buffer(0), buffer(self.capacity // 2)]
-
-    def _resize(self, capacity: int) -> None:
+    def resize(self, capacity: int) -> None:
         """The old window goes first, so that its memory can be part of the new one."""
         self._drain()
         old = self._addresses[self.group.rank] if self._addresses else 0
-        if self._in_a_graph:
+        if self.captured:
             address = self._world.allocate(capacity)
             self._outgrown.append(old)
         elif not (address := self._world.reallocate(old, capacity)):
@@ -199,21 +215,26 @@ class NvshmemTransport(HeapTransport):
         self._window = bytes_at(address, capacity, self.group.device)
 
     @contextlib.contextmanager
-    def _forked(self) -> Iterator[None]:
+    def _forked(self, joining: torch.cuda.Event) -> Iterator[None]:
+        """Queue the block on the second stream, after the current one's work; then `joining`."""
         self._forking.record(current_stream(self.group.device))
         self._stream.wait_event(self._forking)
         with torch.cuda.stream(self._stream):
             yield
-        self._joining.record(self._stream)
+        joining.record(self._stream)
 
-    def _join(self) -> None:
-        current_stream(self.group.device).wait_event(self._joining)
+    @contextlib.contextmanager
+    def _on_second_stream(self) -> Iterator[None]:
+        """Fork for the block, and join at once."""
+        with self._forked(joining := self._joining[0]):
+            yield
+        current_stream(self.group.device).wait_event(joining)
 
     def _drain(self) -> None:
-        """Wait until the device is done with the window. Failed meetings end by themselves."""
+        """Wait until the device is done with the window. Failed barriers end by themselves."""
         torch.cuda.synchronize(self.group.device)
 
-    def _meet(self, delivered: Tensor | None, puts: Tensor | None = None) -> None:
+    def _queue_barrier(self, delivered: Tensor | None, puts: Tensor | None = None) -> None:
         if self._signals is not None:
             return self._signals.meet(delivered, puts)
         if puts is not None:
@@ -227,17 +248,17 @@ class NvshmemTransport(HeapTransport):
         rows, ids = rows.view(-1, WARP), torch.arange(group.size, device=group.device)
         mine, zeros = rows[group.rank, None], torch.zeros_like(ids)
 
-        def write(out: Tensor, _: int) -> None:
-            kernels.gather(out, zeros, mine)
+        def write(out: Tensor | Runs, row: Tensor) -> None:
+            kernels.gather(out, zeros, row)
 
         with together(group):  # first what can fail on one rank alone, or take it time to compile
-            write(torch.empty_like(mine), 0)
+            write(torch.empty_like(mine), mine)
             self._drain()
         if signals is not None:
             signals.patience = _SELF_CHECK_SECONDS
-        route, _ = Route._negotiate(group, [int(peer != group.rank) for peer in range(group.size)])
-        self.start(route, Outgoing(rows.dtype, (WARP,), write))
-        right = torch.equal(self.wait(), rows[ids != group.rank])
+        route, _ = negotiate_routes(group, [int(peer != group.rank) for peer in range(group.size)])
+        transfer = Transfer(route, rows.dtype, (WARP,), lambda *_: write)
+        right = torch.equal(self.wait(self.start(transfer, mine, 0)), rows[ids != group.rank])
         if self.fetch is not None:
             right &= torch.equal(self.fetch(mine, ids, Partition([1] * group.size)), rows)
         problem = None if right else "its self-check received wrong rows"

@@ -1,6 +1,6 @@
 """A symmetric heap in the shared memory of one Linux host."""
 
 from ._signals import FUTEX
-from ._transport import _FOLDER, ShmTransport
+from ._transport import FOLDER, ShmTransport
 
-__all__ = ["FUTEX", "_FOLDER", "ShmTransport"]
+__all__ = ["FOLDER", "FUTEX", "ShmTransport"]

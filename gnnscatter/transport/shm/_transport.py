@@ -1,7 +1,6 @@
 """A symmetric heap in the shared memory of one Linux host."""
 
 import contextlib
-import math
 import mmap
 import os
 import secrets
@@ -13,11 +12,13 @@ import torch
 from torch import Tensor
 
 from ..._control import Group
+from .._backend import Transfer
 from .._heap import HeapTransport, rows_in
-from .._interface import Outgoing, Route, Unavailable
+from .._interface import Unavailable
+from .._pending import PendingExchanges
 from ._signals import FUTEX, ROWS, SLOT_BYTES, ShmSignals
 
-_FOLDER = "/dev/shm"
+FOLDER = "/dev/shm"
 _FIX = 'Or use backend="torch", which needs no shared memory.'
 
 
@@ -30,8 +31,8 @@ class ShmTransport(HeapTransport):
 
     overlaps = False  # the sender's own core moves the rows
 
-    def __init__(self, group: Group, spin: bool) -> None:
-        super().__init__(group)
+    def __init__(self, group: Group, pending: PendingExchanges, spin: bool) -> None:
+        super().__init__(group, pending)
         self._file = _open_together(group)
         self._front = -(-group.size * SLOT_BYTES // mmap.PAGESIZE) * mmap.PAGESIZE
         try:
@@ -45,49 +46,59 @@ class ShmTransport(HeapTransport):
             group, memoryview(front).cast("q"), address, spin
         )
         self._windows = torch.empty(group.size, 0, dtype=torch.uint8)
-        self._inbox = self._windows
-        self._exchanges = 0
+        self._signalled = 0  # how often this rank has signalled, which all ranks do in step
 
-    def start(self, route: Route, outgoing: Outgoing) -> None:
-        dtype, shape, write = outgoing
-        self._inbox, places = self._layout(route, dtype, shape)
-        for place, first in places:
-            write(place, first)
-        self._exchanges += 1
-        self._signals.post(ROWS, self._exchanges)
+    def start(self, transfer: Transfer, x: Tensor, busy: int) -> tuple[Tensor, int]:
+        inbox, places = self.take_slot(transfer, busy)
+        writers = transfer.writers
+        for place, span in places:
+            writers[span](place, x)
+        self._signalled = count = self._signalled + 1
+        self._signals.post(ROWS, count)
+        return inbox, count
 
-    def wait(self) -> Tensor:
-        self._signals.meet(ROWS, self._exchanges, 0, 0, 0, False, self.group.op)
-        return self._inbox
-
-    def signal_and_wait(self) -> None:
-        """The rest of an exchange, for a caller that has filled the peers' inboxes itself."""
-        self._exchanges += 1
-        self._signals.meet(ROWS, self._exchanges, 0, 0, 0, True, self.group.op)
+    def wait(self, ticket: tuple[Tensor, int]) -> Tensor:
+        inbox, count = ticket
+        self._signals.meet(ROWS, count, 0, 0, 0, False, self.group.op)
+        return inbox
 
     def close(self) -> None:
         self.group.header_channel = None
-        self._layouts.clear()
-        del self._windows, self._inbox, self._signals
+        self.forget_buffers()
+        del self._windows, self._signals
         os.close(self._file)
 
-    def _lay_out(
-        self, route: Route, dtype: torch.dtype, shape: tuple[int, ...]
-    ) -> tuple[Tensor, list[tuple[Tensor, int]]]:
-        """This rank's inbox, and for each receiver its place and its first row of the outbox."""
-        self._reserve(route.largest_inbox * dtype.itemsize * math.prod(shape))
-        rank, windows, sends = self.group.rank, self._windows, route.sends
-        firsts = list(accumulate(sends, initial=0))
+    def barrier(self) -> None:
+        self._signalled += 1
+        self._signals.meet(ROWS, self._signalled, 0, 0, 0, True, self.group.op)
+
+    def bytes_needed(self, transfer: Transfer) -> int:
+        return transfer.route.largest_inbox * transfer.row_bytes
+
+    def lay_out(
+        self, transfer: Transfer, offset: int
+    ) -> tuple[Tensor, list[tuple[Tensor, tuple[int, int]]]]:
+        """This rank's inbox, and for each receiver a place in its inbox and the rows that go there.
+
+        Those are given as the first row in the outbox and a count.
+        """
+        route, rank, row_type = (
+            transfer.route,
+            self.group.rank,
+            (transfer.dtype, transfer.row_shape),
+        )
+        windows, sends = self._windows[:, offset:] if offset else self._windows, route.sends
+        spans = list(zip(accumulate(sends, initial=0), sends, strict=False))
         # Starting at the next rank, so that senders don't all write to one peer.
         peers = [*range(rank + 1, len(sends)), *range(rank)]
         places = [
-            (rows_in(windows[peer], route.lands_at[peer], sends[peer], dtype, shape), firsts[peer])
+            (rows_in(windows[peer], route.lands_at[peer], sends[peer], *row_type), spans[peer])
             for peer in peers
             if sends[peer]
         ]
-        return rows_in(windows[rank], 0, route.inbox_rows, dtype, shape), places
+        return rows_in(windows[rank], 0, route.inbox_rows, *row_type), places
 
-    def _resize(self, capacity: int) -> None:
+    def resize(self, capacity: int) -> None:
         size, front = self.group.size, self._front
         total, old = front + size * capacity, front + size * self.capacity
         self._allocate(front + self.group.rank * capacity, capacity, total, old)
@@ -106,15 +117,15 @@ class ShmTransport(HeapTransport):
                 os.ftruncate(self._file, old)
             self.group.all_gather_json(None)  # nobody allocates again before that is undone
             raise Unavailable(
-                f"the shm backend needs {total / 2**20:.1f} MiB in {_FOLDER}, which holds "
-                f"{shutil.disk_usage(_FOLDER).total / 2**20:.1f} MiB in all: {problem}. "
+                f"the shm backend needs {total / 2**20:.1f} MiB in {FOLDER}, which holds "
+                f"{shutil.disk_usage(FOLDER).total / 2**20:.1f} MiB in all: {problem}. "
                 f"Enlarge it (in Docker: --shm-size={total // 2**29 + 1}g). {_FIX}"
             )
 
 
 def _open_together(group: Group) -> int:
     """Collective. Ranks are on one host if, and only if, all can open the first one's file."""
-    path = group.all_gather_json(f"{_FOLDER}/gnnscatter-{secrets.token_hex(12)}")[0]
+    path = group.all_gather_json(f"{FOLDER}/gnnscatter-{secrets.token_hex(12)}")[0]
     file, problem = -1, None
     try:
         for turn in (group.rank == 0, group.rank > 0):
@@ -132,7 +143,7 @@ def _open_together(group: Group) -> int:
                     )
             if found := next(filter(None, group.all_gather_json(problem)), None):
                 raise Unavailable(
-                    f"the shm backend needs CPU ranks on one Linux host that share {_FOLDER}, but "
+                    f"the shm backend needs CPU ranks on one Linux host that share {FOLDER}, but "
                     f"{found}. Choose graph_parallel so that a graph group fits on a host. {_FIX}"
                 )
     except BaseException:
