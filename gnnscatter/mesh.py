@@ -185,7 +185,7 @@ def profile() -> Profile:
 def _leave(linger: bool = False) -> None:
     if (job := replace_job(None)) is not None:
         with job.cleanup:
-            job.graph.connections.leave(linger or job.transports.transport._lingers)
+            job.graph.connections.leave(linger or job.transports.transport.lingers)
             for group in job.graph, job.data, job.world:
                 group.close()
 

@@ -55,13 +55,6 @@ def end(begun):
         exact(handle.wait(), want)
 
 
-def anew(mesh):
-    """A job whose heap no earlier test has used."""
-    backend, device = mesh.backend, mesh.device
-    gs.shutdown()
-    return gs.init(backend=backend, device=device)
-
-
 def watching_waits(mesh):
     transport = mesh._job.transports.transport
     return mock.patch.object(transport, "wait", wraps=transport.wait)
@@ -69,8 +62,7 @@ def watching_waits(mesh):
 
 def stay_in_flight(mesh):
     cases = Cases(mesh)
-    for _ in range(2):  # the heap gets its slots
-        end([cases.begin(16) for _ in range(6)])
+    end([cases.begin(16) for _ in range(6)])  # the heap gets its slots
     with watching_waits(mesh) as wait:
         begun = [cases.begin() for _ in range(4)]
         gs.comm.barrier()
@@ -102,7 +94,7 @@ def at_random(mesh, steps, seed):
         stream = own.choice(streams)
         return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
 
-    drawn = [cases.draw(shared.choice([1, 4, 4, 1 + 40 * step])) for step in range(steps)]
+    drawn = [cases.draw(shared.choice([1, 4, 4, 1 + 3 * step])) for step in range(steps)]
     whole = torch.randint(99, (cases.total, 3)).float()
     x, index = cases.rows(whole), cases.entries(cases.index)
     picked = cases.entries(reference.gather(whole, cases.index))
@@ -135,7 +127,8 @@ SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_each_rank_ends_exchanges_in_its_own_way(run, seed):
+def test_each_rank_ends_exchanges_in_its_own_way(run, pool, seed):
+    pool.job = None  # a new heap, which has to grow
     run(at_random, 3, 40, seed)
 
 
@@ -150,6 +143,7 @@ def test_each_rank_ends_exchanges_in_its_own_way(run, seed):
     ],
 )
 def test_each_rank_uses_its_own_streams(emulated, size, backend, machine, seed):
+    emulated.job = None
     emulated.run(at_random, size, 40, seed, backend=backend, machine=machine)
 
 
@@ -178,10 +172,33 @@ def test_a_slot_is_not_reused_before_a_late_stream_has_read_it(emulated):
     emulated.run(end_on_a_late_stream, 2)
 
 
+def first_use_on_two_streams(mesh):
+    """Ends on different streams are not ordered, so none may build what another one reads."""
+    rows, streams = gs.Partition([200] * mesh.size), (torch.cuda.Stream(), torch.cuda.Stream())
+    mine, index = part(mesh, rows.sizes), torch.arange(rows.total).flip(0)
+    plan, src = gs.Plan(mine(index), rows), torch.randint(99, (rows.total, 4)).float()
+    own, want = mine(src), mine(src.flip(0))
+    torch.cuda.synchronize()
+    handles, results = [], []
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            handles.append(gs.dist_scatter(own, plan, async_op=True))
+    for stream, handle in zip(streams, handles, strict=True):
+        with torch.cuda.stream(stream), counting() as counts:
+            results.append(handle.wait())
+        assert {each.name for each in counts.operations} <= {"aten::zero_"}  # a stream's counters
+    torch.cuda.synchronize()
+    exact(results, [want] * 2)
+
+
+def test_a_plan_can_be_used_first_on_two_streams_at_once(emulated):
+    emulated.run(first_use_on_two_streams, 2)
+
+
 def steady_in_flight(mesh):
     cases = Cases(mesh)
     calls, wants = zip(*(cases.draw() for _ in range(3)), strict=True)
-    for _ in range(5):
+    for _ in range(5):  # until each call has been in every slot that it takes
         with counting() as counts:
             results = [handle.wait() for handle in [call(async_op=True) for call in calls]]
     exact(results, list(wants))
@@ -195,7 +212,6 @@ def test_exchanges_in_flight_take_no_more_launches_and_no_waits(emulated):
 
 def never_ended(mesh):
     """It returns the heap's size in units of one exchange."""
-    mesh = anew(mesh)
     x = torch.ones(1, 1 << 16, device=mesh.device)
     plan, transports = gs.Plan(torch.arange(2), gs.Partition([1, 1])), mesh._job.transports
     sizes, inputs = [], []
@@ -212,14 +228,13 @@ def never_ended(mesh):
 
 
 def test_memory_is_bounded_and_sequential_calls_take_one_slot(pool):
+    pool.job = None
     for sequential, most in pool.run(never_ended, 2, backend="shm", device="cpu"):
         assert sequential == 1 and 2 < most <= 1.5 * (MOST_LATER_EXCHANGES + 1)
-    pool.job = None
 
 
 def without_room(mesh):
     """The heap holds what sequential calls need, and cannot grow."""
-    mesh = anew(mesh)
     cases, transports = Cases(mesh), mesh._job.transports
     for _ in range(3):
         end([cases.begin(1 << 14)])
@@ -243,6 +258,7 @@ def without_room(mesh):
 
 
 def test_a_full_heap_completes_exchanges_and_auto_falls_back_in_mid_flight(pool):
+    pool.job = None
     pool.run(without_room, 2, backend="shm", device="cpu")
     pool.job = None
 
@@ -261,10 +277,24 @@ def capture_beside_an_exchange(mesh):
     exact(y, want)
 
 
-def test_a_capture_and_a_full_heap_on_a_card(emulated):
-    for check in capture_beside_an_exchange, without_room:
-        emulated.run(check, 2)
+def capture_after_growth(mesh):
+    """The heap grows between an exchange's last run and its capture."""
+    cases = Cases(mesh)
+    call, want = cases.draw()
+    call(), end([cases.begin(1 << 12) for _ in range(3)])
+    with torch.cuda.graph(replay := torch.cuda.CUDAGraph()):
+        y = call(async_op=True).wait()
+    replay.replay()
+    exact(y, want)
+
+
+@pytest.mark.parametrize("check", [capture_beside_an_exchange, capture_after_growth, without_room])
+def test_captures_and_a_full_heap_on_a_card(emulated, check):
     emulated.job = None
+    try:
+        emulated.run(check, 2)
+    finally:
+        emulated.job = None
 
 
 def wait_after_shutdown(mesh):

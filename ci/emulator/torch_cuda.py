@@ -142,6 +142,7 @@ def install() -> None:
         CUDAGraph=CUDAGraph,
         Event=Event,
         Stream=Stream,
+        ExternalStream=lambda _: torch.cuda.current_stream(),  # only DLPack asks, for that one
         _exchange_device=_exchange_device,
         _get_device_properties=_properties,
         _initialized=True,

@@ -61,12 +61,13 @@ class Exchange(abc.ABC):
         transports = self.transports
         ticket, begun = self._begin(x, origin)
         exchange = PendingExchange(self, (ticket, begun, x, epilogue))
-        transport, travels = transports.transport, self._transfer is not None
-        transports.pending.add(exchange, transport.slot_bit if travels else 0)
-        if transport.captured or not travels:
-            exchange.complete()
-        elif transport.one_at_a_time:
-            transports.group.pending = transports.pending.complete_all
+        transport = transports.transport
+        if transport.captured or self._transfer is None:
+            exchange.complete()  # a replay may overwrite the inbox, or there is nothing to wait for
+        else:
+            transports.pending.add(exchange, transport.slot_bit)
+            if transport.one_at_a_time:
+                transports.group.pending = transports.pending.end_all
         return exchange
 
     def end(self, ticket: Any, begun: Any, x: Tensor, epilogue: Epilogue) -> Tensor:
@@ -83,7 +84,8 @@ class Exchange(abc.ABC):
         transports, transfer = self.transports, self._transfer
         group, pending = transports.group, transports.pending
         if pending.exchanges:
-            pending.complete_old()
+            pending.end_old()
+        # The header's flags tell every rank which slots of the heap any rank still needs.
         group.check_collective(self.call, origin, pending.slots)
         try:
             if transports.streams is not None:
@@ -120,13 +122,14 @@ class PendingExchange:
 
     def end(self) -> Tensor:
         """Not collective. The result, ready for the current stream; twice is harmless."""
-        self.complete()
+        self._transports.pending.end(self)
         if (result := self._result) is None:  # the job has failed or is shut down, and this raises
             self._transports.group.connections.check(self._op)
             raise RuntimeError(f"{self._op} must end before its job does; call wait() earlier")
         return self._home.run(lambda: result)
 
     def complete(self) -> None:
+        """Make the last pass, on the stream on which the exchange began, unless that is done."""
         if self._in_flight is None:
             return
         (exchange, arguments), group = self._in_flight, self._transports.group
@@ -139,5 +142,5 @@ class PendingExchange:
             group.op = current
 
     def discard(self) -> None:
+        """Let go of the rows and the buffers."""
         self._in_flight = None
-        self._transports.pending.remove(self)

@@ -74,6 +74,7 @@ class Operator(Differentiable, abc.ABC):
     def _exchange(
         self, op: str, x: Tensor, transposed: bool, epilogue: Epilogue, grad: bool
     ) -> Exchange:
+        """The exchange for calls like this one, prepared at the first of them."""
         combine, divisor, _, _ = epilogue
         key = op, transposed, x.dtype, x.shape, grad, combine, divisor is None
         transports = self.job.transports
@@ -82,6 +83,8 @@ class Operator(Differentiable, abc.ABC):
             self._exchanges.clear()
         if (exchange := self._exchanges.get(key)) is not None:
             return exchange
+        if transports.streams is not None:  # preparing reads what earlier calls have built
+            transports.streams.follow()
         like, reduce = Like(tuple(x.shape), x.dtype), combine if divisor is None else "mean"
         call = header(
             op,

@@ -41,6 +41,8 @@ class PreparedExchange(Exchange):
 
 
 class PreparedCopy(PreparedExchange):
+    """A gather: one kernel picks each row of the result from `x` or from the inbox."""
+
     def __init__(self, transports: TransportSelector, call: Header, stage: Copy, x: Like) -> None:
         y = Like((stage.slots.shape[0], *x.shape[1:]), x.dtype)
         super().__init__(transports, call, stage, x, y, "sum")
@@ -84,15 +86,16 @@ class PreparedSum(PreparedExchange):
             many = stage.remote.csr.entries > 2 * stage.own.csr.rows + _ENTRIES_PER_PASS
             remote, worth_two = [(stage.remote, total)], many and total is x.dtype
         matrices, prepare = [matrix for matrix, _ in remote], self.kernels.prepare_reduce
-        self._mixed = [dtype is total for _, dtype in remote] if isinstance(stage, Mixed) else None
-        self._has_remote = bool(remote)
+        self._has_remote, mixed = bool(remote), isinstance(stage, Mixed)
+        # Only in a Mixed stage: for each of those matrices, whether it reads float32 rows.
+        self._reads_wide = [dtype is total for _, dtype in remote if mixed]
         self._sum_own: Launch | None = None
         self._new_partial = None
         if remote and combine == "sum" and (worth_two or transports.transport.overlaps):
             partial, (_, lead) = Like(y.shape, total), remote[0]
             if total is not x.dtype:
                 self._new_partial = self.kernels.prepare_empty(partial, transports.group.device)
-            if self._mixed and self._mixed[0]:
+            if mixed and lead is total:
                 inbox_rows //= 2
             self._sum_own = prepare(partial, [stage.own], x)
             self._reduce = prepare(y, matrices, Like((inbox_rows, *row_shape), lead))
@@ -111,8 +114,9 @@ class PreparedSum(PreparedExchange):
     def last_pass(self, begun: Any, x: Tensor, inbox: Tensor | None, epilogue: Epilogue) -> Tensor:
         (y, partial), (_, divisor, bias, widen) = begun, epilogue
         remote, more = inbox if self._has_remote else None, None
-        if self._mixed and inbox is not None:
-            remote, more, *_ = *(as_float32(inbox) if wide else inbox for wide in self._mixed), None
+        if self._reads_wide and inbox is not None:
+            views = [as_float32(inbox) if wide else inbox for wide in self._reads_wide]
+            remote, more = views[0], views[1] if len(views) > 1 else None
         if partial is None:
             self._reduce(y, x, remote, None, divisor, bias)
         else:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._control import Group
 from .._kernels import refuse_capture
 from ._backend import Backend, Transfer
-from ._interface import Unavailable
+from ._interface import Route, Unavailable
 from ._pending import PendingExchanges
 
 _SMALLEST = 1 << 16  # a window is a multiple of this
@@ -26,7 +26,7 @@ def rows_in(window: Tensor, first: int, count: int, dtype: torch.dtype, shape: t
 
 
 class _Buffers(dict[int, Any]):
-    """By the slot's bit. A plain dict cannot be referred to weakly."""
+    """Results of `lay_out`, by the slot's bit. A plain dict cannot be referred to weakly."""
 
 
 class HeapTransport(Backend):
@@ -37,6 +37,9 @@ class HeapTransport(Backend):
 
     An exchange takes the lowest slot that is free on all ranks, and its size follows from the
     route. So all ranks choose the same slot, and grow in the same exchange, without asking.
+
+    Ranks may differ in which layouts they remember, since each drops its plans when it likes. That
+    is safe because a remembered layout fits its slot, so working it out again is not collective.
     """
 
     #: So many of the first slots are kept ready for every exchange, whichever slot it takes.
@@ -67,20 +70,16 @@ class HeapTransport(Backend):
         """The size of a slot for `transfer`, the same on all ranks."""
 
     @abc.abstractmethod
-    def lay_out(self, transfer: Transfer, offset: int) -> Any:
+    def lay_out(self, route: Route, dtype: torch.dtype, shape: tuple, offset: int) -> Any:
         """Work out where the rows go, in a slot that begins `offset` bytes into the windows."""
 
     def take_slot(self, transfer: Transfer, busy: int) -> Any:
         """Collective. What `lay_out` gives for the lowest slot whose bit is not in `busy`."""
-        self.slot_bit = bit = ~busy & (busy + 1)
+        self.slot_bit = bit = ~busy & (busy + 1)  # the lowest bit that is zero
         return transfer.buffers.get(bit) or self._first_use(transfer, bit.bit_length() - 1)
 
-    def complete_pending(self) -> None:
-        """Not collective. With a barrier after it, this frees every slot."""
-        self.pending.complete_all()
-
     def reserve(self, size: int) -> None:
-        """Collective, with nothing pending. Make the windows at least `size` bytes."""
+        """Collective, with all exchanges complete. Make the windows at least `size` bytes."""
         if size > self.capacity:
             self._divide(self._needs, size)
 
@@ -89,6 +88,7 @@ class HeapTransport(Backend):
             buffers.clear()
 
     def _first_use(self, transfer: Transfer, slot: int) -> Any:
+        """`take_slot` for a transfer that remembers no layout in that slot."""
         key = transfer.route, transfer.dtype, transfer.row_shape
         transfer.buffers = buffers = self._buffers.setdefault(key, _Buffers())
         if 1 << slot in buffers:
@@ -97,7 +97,7 @@ class HeapTransport(Backend):
         slot = self._make_room(slot, -(-self.bytes_needed(transfer) // _ALIGNMENT) * _ALIGNMENT)
         for each in (*range(self.standing_slots), slot):
             if 1 << each not in buffers:
-                buffers[1 << each] = self.lay_out(transfer, self._offsets[each])
+                buffers[1 << each] = self.lay_out(*key, self._offsets[each])
         self.slot_bit = 1 << slot
         return buffers[self.slot_bit]
 
@@ -109,8 +109,8 @@ class HeapTransport(Backend):
         if self._fits(needs):
             self._needs = needs
             return slot
-        self.complete_pending()
-        fewest = [max(needs[0], size)] * max(self.standing_slots, 1)
+        self.pending.complete_all()  # the slots will move, or slot 0 will be taken from its owner
+        fewest = [max(needs[0], size)] * max(self.standing_slots, 1)  # for one exchange at a time
         if needs != fewest and sum(needs) < self._refused:
             try:
                 self._divide(needs, sum(needs))
@@ -125,6 +125,7 @@ class HeapTransport(Backend):
         return 0
 
     def _fits(self, needs: list[int]) -> bool:
+        """Whether the slots, as they are cut now, hold so many bytes each."""
         offsets = self._offsets
         return len(needs) < len(offsets) and all(
             need <= offsets[slot + 1] - offsets[slot] for slot, need in enumerate(needs)
@@ -132,6 +133,7 @@ class HeapTransport(Backend):
 
     def _divide(self, needs: list[int], size: int) -> None:
         """Collective. Cut windows of at least `size` bytes into slots, in proportion to `needs`."""
+        in_use = [(key, buffers) for key, buffers in self._buffers.items() if buffers]
         self.forget_buffers()
         if size > self.capacity:
             self._grow(size)
@@ -140,6 +142,9 @@ class HeapTransport(Backend):
         units = self.capacity // _ALIGNMENT
         sizes = [need * units // sum(needs) * _ALIGNMENT for need in needs]
         self._needs, self._offsets = needs, list(accumulate(sizes, initial=0))
+        for key, buffers in in_use:  # the next run of any of them may be a CUDA graph's capture
+            for slot in range(self.standing_slots):
+                buffers[1 << slot] = self.lay_out(*key, self._offsets[slot])
 
     def _grow(self, size: int) -> None:
         """Collective. To at least `size` bytes, with headroom if there is space."""

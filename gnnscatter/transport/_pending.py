@@ -1,4 +1,4 @@
-"""The exchanges that a rank has begun and not yet completed."""
+"""The exchanges that a rank has begun and not yet ended."""
 
 from typing import Protocol
 
@@ -12,10 +12,10 @@ MOST_LATER_EXCHANGES = 8
 
 class Completable(Protocol):
     def complete(self) -> None:
-        """Leave the pending exchanges, wait for the inbox, and read it for the last time."""
+        """Wait for the inbox and read it for the last time, unless that is done."""
 
     def discard(self) -> None:
-        """Leave the pending exchanges without a result, and let go of the buffers."""
+        """Let go of the buffers without completing."""
 
 
 class PendingExchanges:
@@ -23,7 +23,7 @@ class PendingExchanges:
 
     def __init__(self, group: Group, streams: StreamOrder | None) -> None:
         self._group, self._streams = group, streams
-        #: For each exchange, the clock when it began and the bit of the slot that holds its inbox.
+        #: For each exchange, the clock when it began and the bit of its slot in a heap, or 0.
         self.exchanges: dict[Completable, tuple[int, int]] = {}
         #: All those bits.
         self.slots = 0
@@ -33,25 +33,39 @@ class PendingExchanges:
         self.exchanges[exchange] = self._clock, slot_bit
         self.slots |= slot_bit
 
-    def remove(self, exchange: Completable) -> None:
-        self.slots &= ~self.exchanges.pop(exchange)[1]
-        if not self.exchanges:
-            self._group.pending = None
+    def end(self, exchange: Completable) -> None:
+        """Complete `exchange` and give up its slot, unless that is done."""
+        if self.exchanges.pop(exchange, None) is not None:
+            self.slots = 0
+            for _, slot_bit in self.exchanges.values():
+                self.slots |= slot_bit
+            if not self.exchanges:
+                self._group.pending = None
+        exchange.complete()
 
-    def complete_old(self) -> None:
+    def end_old(self) -> None:
         """Call this before each exchange that begins while others are pending."""
         self._clock += 1
         for exchange, (began, _) in list(self.exchanges.items()):
             if self._clock - began > MOST_LATER_EXCHANGES:
-                exchange.complete()
+                self.end(exchange)
+
+    def end_all(self) -> None:
+        for exchange in list(self.exchanges):
+            self.end(exchange)
 
     def complete_all(self) -> None:
-        """On a GPU, whatever the current stream does next comes after their last passes."""
+        """Read all inboxes. On a GPU, the current stream's next work comes after that.
+
+        The exchanges keep their slots until they end. So a step that makes a heap grow takes the
+        slots that it will always take, and the next one finds them ready.
+        """
         for exchange in list(self.exchanges):
             exchange.complete()
         if self._streams is not None:
             self._streams.follow()
 
     def discard_all(self) -> None:
-        for exchange in list(self.exchanges):
-            exchange.discard()
+        while self.exchanges:
+            self.exchanges.popitem()[0].discard()
+        self.slots = 0

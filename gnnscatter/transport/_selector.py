@@ -26,18 +26,14 @@ class TransportSelector:
             self.streams = StreamOrder(group.device)
         self.pending = pending = PendingExchanges(group, self.streams)
         if backend in REGISTERED:
-            self.backend, self.transport = (
-                backend,
-                RegisteredBackend(group, REGISTERED[backend](group)),
-            )
+            self.transport = RegisteredBackend(group, REGISTERED[backend](group))
+            self.backend = backend
         elif backend == "nvshmem" or (self._auto and group.device.type == "cuda"):
             from .nvshmem import nvshmem_transport
 
             try:
-                self.backend, self.transport = (
-                    "nvshmem",
-                    nvshmem_transport(group, pending, one_host),
-                )
+                self.transport = nvshmem_transport(group, pending, one_host)
+                self.backend = "nvshmem"
             except Unavailable as reason:
                 self.fall_back(reason)
         elif backend == "shm" or (self._auto and group.device.type == "cpu"):
@@ -59,7 +55,7 @@ class TransportSelector:
         """Collective. Go on with `torch` under `auto`, and otherwise raise `reason`."""
         if not self._auto:
             raise reason
-        self.pending.complete_all()
+        self.pending.end_all()
         self._retired.append(self.transport)  # it is closed when the job ends
         self.backend, self.transport = "torch", TorchBackend(self.group)
         if not expected and self.group.rank == 0:

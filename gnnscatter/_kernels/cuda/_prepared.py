@@ -14,6 +14,7 @@ from .._interface import Combine, Launch, Like, Sparse, Term
 from ._gather import gather
 from ._reduce import reduce
 from ._runs import Runs
+from ._segments import memo_of
 
 
 def prepare_empty(like: Like, device: torch.device) -> Callable[[], Tensor]:
@@ -30,6 +31,12 @@ def prepare_gather(slots: Tensor, rows: Like) -> Launch:
 def prepare_reduce(
     out: Like, matrices: Sequence[Sparse], rows: Like, combine: Combine = "sum", first: int = 0
 ) -> Launch:
+    # The launches may be on streams that do not wait for each other, so none of them may be the
+    # one that cuts the long rows. In a capture, it is left to the launch to refuse that.
+    if not torch.cuda.is_current_stream_capturing():
+        for matrix in matrices:
+            memo_of(matrix.csr)
+
     def launch(
         out: Tensor | Runs,
         rows: Tensor,

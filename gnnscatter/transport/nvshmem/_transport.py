@@ -15,7 +15,7 @@ from ..._kernels.cuda import ROUNDING, WARP, Runs, bytes_at, current_stream
 from ...partition import Partition
 from .._backend import Backend, TorchBackend, Transfer
 from .._heap import HeapTransport, rows_in
-from .._interface import negotiate_routes, parts_of, rows_sent
+from .._interface import Route, negotiate_routes, parts_of, rows_sent
 from .._pending import PendingExchanges
 from ._signals import NvshmemSignals
 from ._start import abandoned, refuse_together, together
@@ -61,7 +61,7 @@ class NvshmemTransport(HeapTransport):
     the other use the first two slots in turn.
     """
 
-    standing_slots = 2  # so neither a step's second run nor its capture needs to allocate
+    standing_slots = 2  # so a capture, or the second run of blocking calls, allocates nothing
 
     def __init__(self, group: Group, pending: PendingExchanges, one_host: bool) -> None:
         super().__init__(group, pending)
@@ -82,7 +82,7 @@ class NvshmemTransport(HeapTransport):
                 self._signals = NvshmemSignals(group, self._world)
             self.reserve(1)
             self._all_mapped = all(group.all_gather_json(all(self._addresses)))
-            # Else it would read each entry over the network, repeated ones too.
+            # From a peer that is not mapped, a fetch would read every entry over the network.
             self.fetch = self._fetch if self._all_mapped else None
             self._check_self()
         except BaseException:
@@ -97,12 +97,14 @@ class NvshmemTransport(HeapTransport):
                 "a CUDA graph cannot hold an exchange between ranks that share a GPU without MPS; "
                 "give each rank a GPU, or start MPS"
             )
-        if capturing or self.captured:  # all use the first slot, once a barrier has freed it
-            self.complete_pending()
-            busy = 0
-        taken, self._maybe_unread = busy | self._maybe_unread, busy
-        buffer = self.take_slot(transfer, taken)
-        self._maybe_unread |= self.slot_bit
+        if capturing or self.captured:
+            # The hosts do not see replays, so they cannot tell which slots are free. Every
+            # exchange then uses the first one, after a barrier of its own that frees it.
+            self.pending.complete_all()
+            buffer = self.take_slot(transfer, 0)
+        else:
+            buffer = self.take_slot(transfer, busy | self._maybe_unread)
+            self._maybe_unread = busy | self.slot_bit
         if capturing:
             self._in_graphs.append(buffer)
             self.captured = True
@@ -139,10 +141,6 @@ class NvshmemTransport(HeapTransport):
             else:
                 self._abandon()
 
-    def complete_pending(self) -> None:
-        super().complete_pending()
-        self._maybe_unread = 0
-
     def barrier(self) -> None:
         with self._on_second_stream():
             self._queue_barrier(None)
@@ -159,7 +157,7 @@ class NvshmemTransport(HeapTransport):
         group, out = self.group, x.new_empty(len(ids), *x.shape[1:])
         if not (size := x.itemsize * math.prod(x.shape[1:])):
             return out
-        self.complete_pending()
+        self.pending.complete_all()
         self.reserve(max(partition.sizes) * size)
         with self._on_second_stream():
             rows_in(self._window, 0, len(x), x.dtype, x.shape[1:]).copy_(x.detach())
@@ -170,9 +168,8 @@ class NvshmemTransport(HeapTransport):
             self._queue_barrier(out)
         return out
 
-    def lay_out(self, transfer: Transfer, offset: int) -> _Buffer:
-        route, dtype, shape = transfer.route, transfer.dtype, transfer.row_shape
-        size, rank, parts = transfer.row_bytes, self.group.rank, parts_of(route)
+    def lay_out(self, route: Route, dtype: torch.dtype, shape: tuple, offset: int) -> _Buffer:
+        size, rank, parts = dtype.itemsize * math.prod(shape), self.group.rank, parts_of(route)
         begins, ours = Partition(route.sends).offsets, self._addresses[rank] + offset
         targets, puts = [], []  # where each peer's rows are made
         for peer, (window, rows) in enumerate(zip(self._addresses, route.sends, strict=True)):
@@ -235,6 +232,7 @@ class NvshmemTransport(HeapTransport):
         torch.cuda.synchronize(self.group.device)
 
     def _queue_barrier(self, delivered: Tensor | None, puts: Tensor | None = None) -> None:
+        """Start `puts`, and meet the other devices. If that fails, `delivered` becomes NaN."""
         if self._signals is not None:
             return self._signals.meet(delivered, puts)
         if puts is not None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..._control import Group
 from .._backend import Transfer
 from .._heap import HeapTransport, rows_in
-from .._interface import Unavailable
+from .._interface import Route, Unavailable
 from .._pending import PendingExchanges
 from ._signals import FUTEX, ROWS, SLOT_BYTES, ShmSignals
 
@@ -76,27 +76,23 @@ class ShmTransport(HeapTransport):
         return transfer.route.largest_inbox * transfer.row_bytes
 
     def lay_out(
-        self, transfer: Transfer, offset: int
+        self, route: Route, dtype: torch.dtype, shape: tuple, offset: int
     ) -> tuple[Tensor, list[tuple[Tensor, tuple[int, int]]]]:
         """This rank's inbox, and for each receiver a place in its inbox and the rows that go there.
 
         Those are given as the first row in the outbox and a count.
         """
-        route, rank, row_type = (
-            transfer.route,
-            self.group.rank,
-            (transfer.dtype, transfer.row_shape),
-        )
+        rank = self.group.rank
         windows, sends = self._windows[:, offset:] if offset else self._windows, route.sends
         spans = list(zip(accumulate(sends, initial=0), sends, strict=False))
         # Starting at the next rank, so that senders don't all write to one peer.
         peers = [*range(rank + 1, len(sends)), *range(rank)]
         places = [
-            (rows_in(windows[peer], route.lands_at[peer], sends[peer], *row_type), spans[peer])
+            (rows_in(windows[peer], route.lands_at[peer], sends[peer], dtype, shape), spans[peer])
             for peer in peers
             if sends[peer]
         ]
-        return rows_in(windows[rank], 0, route.inbox_rows, *row_type), places
+        return rows_in(windows[rank], 0, route.inbox_rows, dtype, shape), places
 
     def resize(self, capacity: int) -> None:
         size, front = self.group.size, self._front
