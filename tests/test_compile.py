@@ -114,7 +114,9 @@ def five_graphs(mesh):
     for nodes in range(NODES, NODES + 50, 10):
         graph = gs.DistGraph.from_global(torch.randint(nodes, (2, 4 * nodes)), nodes)
         x = graph.shard(torch.randn(nodes, WIDTH)).requires_grad_()
-        results = [(y := call(x, graph), *torch.autograd.grad(y.sum(), x)) for call in (model, compiled)]
+        results = [
+            (y := call(x, graph), *torch.autograd.grad(y.sum(), x)) for call in (model, compiled)
+        ]
         close(*results)
     return compiler.graphs
 
@@ -173,7 +175,9 @@ def two_forwards(mesh):
     for call in case.ours, compiled:
         xs = [(case.input_part(case.whole) * sign).requires_grad_() for sign in (1, -1)]
         ys = [call(x) for x in xs]
-        results.append([torch.autograd.grad(y.square().sum(), x) for x, y in zip(xs, ys, strict=True)])
+        results.append(
+            [torch.autograd.grad(y.square().sum(), x) for x, y in zip(xs, ys, strict=True)]
+        )
     close(*results)
 
     ys = [compiled(x) for x in xs]

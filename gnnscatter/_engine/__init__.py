@@ -1,5 +1,8 @@
 """Plans, the one exchange that moves rows by them, and the registered operators on top of it."""
 
+from .._kernels import Sparse
+from ._exchange import Exchange
+from ._fetch import can_fetch, fetch_rows
 from ._handles import fake_handle, new_handle, size_marker, target_of
 from ._indexed_ops import RowWise, check_operand, gather, per_row, scatter, softmax
 from ._library import Call, Collective, Op, each_sample, is_direct
@@ -19,7 +22,7 @@ from ._plan import (
 )
 from ._refusal import AXES, checked_axis, checking, refuse
 from ._routing import Gather, owners_of
-from ._stages import PLAIN, WIDENED, Epilogue, Mixed, Sparse, Stage, Sum
+from ._stages import PLAIN, WIDENED, Epilogue, Mixed, Stage, Sum
 
 __all__ = [
     "AXES",
@@ -29,6 +32,7 @@ __all__ = [
     "Call",
     "Collective",
     "Epilogue",
+    "Exchange",
     "Gather",
     "Mixed",
     "Op",
@@ -39,6 +43,7 @@ __all__ = [
     "Sparse",
     "Stage",
     "Sum",
+    "can_fetch",
     "check_operand",
     "check_plan_arguments",
     "check_plan_job",
@@ -47,6 +52,7 @@ __all__ = [
     "checking",
     "each_sample",
     "fake_handle",
+    "fetch_rows",
     "gather",
     "is_direct",
     "new_handle",
