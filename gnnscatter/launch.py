@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from .errors import RankFailure
-from .mesh import _START_SECONDS, _cores, _leave, init, shutdown
+from .mesh import START_SECONDS, init, leave, shutdown, usable_cores
 
 __all__ = ["spawn"]
 
@@ -74,7 +74,7 @@ def spawn(
             processes.append(process)
             readers[reader] = rank
         results = _collect(readers, processes, ends_at, init_options.get("timeout", 600.0))
-        grace = _START_SECONDS
+        grace = START_SECONDS
     finally:
         for process in processes:
             process.join(grace)
@@ -136,13 +136,13 @@ def _run_rank(rank: int, size: int, pipe: Connection, port: int, job: bytes) -> 
         TORCHELASTIC_USE_AGENT_STORE="True",  # the launcher holds the store, as under torchrun
     )
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(len(_cores()[1]) // size, 1))
+        torch.set_num_threads(max(len(usable_cores()[1]) // size, 1))
     try:
         fn, args, options = pickle.loads(job)
         report = pickle.dumps((True, fn(init(**options), *args)))
     except BaseException as error:
         pipe.send_bytes(_pickled_error(error, rank))
-        _leave()
+        leave(linger=False)
     else:
         pipe.send_bytes(report)
         shutdown()

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ._checks import check_choice
 from ._control import (
+    Grid,
     Group,
     PeerConnections,
     Profile,
@@ -26,6 +27,8 @@ from ._control import (
     header,
     joining,
     network,
+    share_headers,
+    shared_memory_id,
     unused_store,
 )
 from ._job import Job, current_job, has_job, replace_job
@@ -34,7 +37,7 @@ from .transport import BUILT_IN, REGISTERED, TransportSelector, Unavailable
 
 __all__ = ["Mesh", "init", "profile", "shutdown"]
 
-_START_SECONDS = 60.0  # a short timeout must still leave the slowest rank time to import torch
+START_SECONDS = 60.0  # a short timeout must still leave the slowest rank time to import torch
 _WITH_NCCL = "cpu:gloo,cuda:nccl"
 
 
@@ -92,13 +95,14 @@ def init(
     """
     if has_job():
         raise RuntimeError("gs.init() was called twice; call gs.shutdown() before starting anew")
-    where, problem = torch.device("cpu"), None
+    where, memory, problem = torch.device("cpu"), None, None
     try:
         where = _checked_device(device)
         _check_options(backend, timeout)
+        memory = shared_memory_id()
     except ValueError as error:  # join first, so that all ranks can raise it
-        problem, timeout = str(error), _START_SECONDS
-    seconds = max(timeout, _START_SECONDS)
+        problem, timeout = str(error), START_SECONDS
+    seconds = max(timeout, START_SECONDS)
     patience = timedelta(seconds=seconds)
     with contextlib.ExitStack() as cleanup:
         made: list[Any] = []
@@ -120,21 +124,30 @@ def init(
         rank, size = dist.get_rank(), dist.get_world_size()
         everyone = new_group([list(range(size))], "gloo")
         options = (size if graph_parallel is None else graph_parallel, backend, where.type)
-        mine = (problem, options, network(), _cores(), _card(where))
-        problems, asked, networks, cores, cards = zip(*gather_objects(mine, everyone), strict=True)
-        columns = _agreed_graph_size(problems, asked)
-        connections = PeerConnections(rank, connect(everyone, networks, seconds), seconds)
+        mine = (problem, options, network(), memory, usable_cores(), _card(where))
+        problems, asked, networks, memories, cores, cards = zip(
+            *gather_objects(mine, everyone), strict=True
+        )
+        columns = _common_graph_size(problems, asked)
+        grid = Grid(rank, size, columns)
+        sockets = connect(everyone, networks, grid.partners(memories), seconds)
+        connections = PeerConnections(rank, size, sockets, seconds)
         cleanup.callback(connections.close)
+        connections.relay_in_background()
 
         library = _WITH_NCCL if len(set(cards) - {None}) == size else "gloo"
-        grid = torch.arange(size, device="cpu").view(-1, columns)
-        graph = Group("graph", new_group(grid.tolist(), library), connections, where)
-        data = Group("data", new_group(grid.T.tolist(), library), connections, where)
+        table = torch.arange(size, device="cpu").view(-1, columns)
+        graph = Group("graph", new_group(table.tolist(), library), connections, where, grid)
+        data = Group("data", new_group(table.T.tolist(), library), connections, where, grid)
         whole = everyone if library == "gloo" else new_group([list(range(size))], library)
-        world = World(whole, graph, data)
+        world = World(whole, graph, data, grid)
         cleanup.callback(_abort_after_failure, made, connections)
         neighbours = [cpus for host, cpus in cores if host == cores[rank][0]]
         spin = len(neighbours) <= len(set().union(*neighbours))
+        for group in graph, data, world:
+            cleanup.callback(group.close)
+        for group in graph, data:
+            share_headers(group, memories, spin)
         one_host = len({networks[peer] for peer in graph.ranks}) == 1
         refusal = None
         try:
@@ -144,10 +157,8 @@ def init(
             refusal = str(error)
         # A rank that is through this round may fail while others are still in it. They get their
         # mesh all the same, so that the error comes from a call that it has to do with.
-        if refusal := next(
-            filter(None, world.all_to_all_json([refusal] * size, patient=True)), None
-        ):
-            connections.leave(linger=True)
+        if refusal := next(filter(None, world.all_gather_json(refusal, patient=True)), None):
+            connections.leave(True, _rounds_entered(graph, data, world))
             raise RuntimeError(refusal)
         connections.timeout = timeout  # only now: a transport may have had to compile
         replace_job(Job(world, graph, data, transports, cleanup.pop_all()))
@@ -160,7 +171,7 @@ def shutdown() -> None:
     It waits for the other ranks, at most for the timeout, and not at all after a failure. An
     adopted process group stays. Without a job it does nothing.
     """
-    _leave(linger=True)
+    leave(linger=True)
 
 
 def profile() -> Profile:
@@ -182,12 +193,20 @@ def profile() -> Profile:
 
 
 @atexit.register
-def _leave(linger: bool = False) -> None:
+def _leave() -> None:
+    leave(linger=False)
+
+
+def leave(linger: bool) -> None:
+    """Internal. `shutdown`, but unless it is to `linger` it waits for nobody, as at an exit."""
     if (job := replace_job(None)) is not None:
         with job.cleanup:
-            job.graph.connections.leave(linger or job.transports.transport._lingers)
-            for group in job.graph, job.data, job.world:
-                group.close()
+            linger = linger or job.transports.transport._lingers
+            job.graph.connections.leave(linger, _rounds_entered(job.graph, job.data, job.world))
+
+
+def _rounds_entered(*groups: Group) -> dict[str, int]:
+    return {group.name: group.current_round().number for group in groups}
 
 
 def _abort_after_failure(groups: list[Any], connections: PeerConnections) -> None:
@@ -215,7 +234,8 @@ def _rendezvous(port: str | None) -> tuple[dist.Store, int, int]:
     return next(dist.rendezvous("env://", timeout=timedelta(seconds=600)))
 
 
-def _cores() -> tuple[str, set[int]]:
+def usable_cores() -> tuple[str, set[int]]:
+    """Internal, and not collective. This host's name, and the cores that this process may use."""
     affinity = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))
     return socket.gethostname(), set(affinity(0))
 
@@ -257,7 +277,7 @@ def _check_options(backend: str, timeout: float) -> None:
         )
 
 
-def _agreed_graph_size(problems: tuple[str | None, ...], asked: tuple[tuple, ...]) -> int:
+def _common_graph_size(problems: tuple[str | None, ...], asked: tuple[tuple, ...]) -> int:
     if problem := next(filter(None, problems), None):
         raise ValueError(problem)
     for rank, options in enumerate(asked):

@@ -1,26 +1,22 @@
-"""Finding the other ranks of a job, and opening a socket between every two."""
+"""Finding the other ranks of a job, and opening a socket between each and its partners."""
 
 import contextlib
 import ipaddress
 import os
 import secrets
 import socket
+import struct
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import torch.distributed as dist
 
 from ..errors import RankFailure
-from ._connections import name_ranks
+from ._news import name_ranks
+from ._sockets import HELLO, Listener, SocketNetwork
 
 _LOOPBACK = "127.0.0.1"
-
-
-class _Listener(NamedTuple):
-    address: str
-    port: int
-    token: bytes  # only the job's own ranks know it
 
 
 def unused_store(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
@@ -67,6 +63,7 @@ def joining() -> Iterator[None]:
 
 @joining()
 def gather_objects(value: Any, process_group: dist.ProcessGroup) -> list[Any]:
+    """Collective. Every rank's `value`, for use before our own connections exist."""
     values = [None] * process_group.size()
     dist.all_gather_object(values, value, group=process_group)
     return values
@@ -88,13 +85,13 @@ def _own_address() -> str:
 
 
 def connect(
-    process_group: dist.ProcessGroup, networks: Sequence[object], timeout: float
-) -> dict[int, socket.socket]:
-    """Collective. Each rank dials the ranks below it and accepts those above."""
-    rank, size = process_group.rank(), process_group.size()
-    if size == 1:
-        return {}
-    one_host = len(set(networks)) == 1
+    process_group: dist.ProcessGroup,
+    networks: Sequence[object],
+    partners: Collection[int],
+    timeout: float,
+) -> SocketNetwork:
+    """Collective. Each rank dials its partners below it, and accepts those above."""
+    rank, one_host = process_group.rank(), len(set(networks)) == 1
     address = _LOOPBACK if one_host else _own_address()
     # A master whose own name resolves to loopback must still be reachable from other hosts.
     everywhere = not one_host and ipaddress.ip_address(address).is_loopback
@@ -102,31 +99,43 @@ def connect(
     sockets: dict[int, socket.socket] = {}
     deadline = time.monotonic() + timeout
     bound = ("" if everywhere else address, 0)
-    with socket.create_server(bound, family=family, backlog=size) as server:
-        mine = _Listener(address, server.getsockname()[1], secrets.token_bytes(16))
+    with contextlib.ExitStack() as cleanup:
+        server = socket.create_server(bound, family=family, backlog=socket.SOMAXCONN)
+        cleanup.enter_context(server)
+        mine = Listener(address, server.getsockname()[1], secrets.token_bytes(16))
+        listeners = gather_objects(mine, process_group)
+        for peer, (host, port, token) in enumerate(listeners):
+            if networks[peer] != networks[rank] and ipaddress.ip_address(host).is_loopback:
+                listeners[peer] = Listener(os.environ.get("MASTER_ADDR", host), port, token)
         try:
-            for peer, listener in enumerate(gather_objects(mine, process_group)[:rank]):
-                host = listener.address
-                if networks[peer] != networks[rank] and ipaddress.ip_address(host).is_loopback:
-                    host = os.environ.get("MASTER_ADDR", host)
-                sockets[peer] = socket.create_connection((host, listener.port), timeout)
-                sockets[peer].sendall(listener.token + rank.to_bytes(4))
-            while len(sockets) < size - 1:
+            for peer in sorted(peer for peer in partners if peer < rank):
+                host, port, token = listeners[peer]
+                sockets[peer] = cleanup.enter_context(
+                    socket.create_connection((host, port), timeout)
+                )
+                sockets[peer].sendall(HELLO.pack(token, rank, True))
+            while len(sockets) < len(partners):
                 server.settimeout(max(deadline - time.monotonic(), 1e-3))
-                caller, hello = server.accept()[0], b""
-                caller.settimeout(min(timeout, 10))
-                with contextlib.suppress(OSError):
-                    hello = caller.recv(20, socket.MSG_WAITALL)
-                if secrets.compare_digest(hello[:16], mine.token):
-                    sockets[int.from_bytes(hello[16:])] = caller
-                else:
+                caller = server.accept()[0]
+                if (partner := _calling_partner(caller, mine.token, min(timeout, 10))) is None:
                     caller.close()
+                else:
+                    sockets[partner] = cleanup.enter_context(caller)
         except OSError as error:
-            missing = sorted(set(range(size)) - {rank, *sockets})
-            for connection in sockets.values():
-                connection.close()
             raise RankFailure(
-                f"rank {rank} at {address} could not connect with ranks {missing}: {error}. "
+                f"rank {rank} at {address} could not connect with ranks "
+                f"{sorted(set(partners) - sockets.keys())}: {error}. "
                 "Ranks must reach each other on the network that leads to MASTER_ADDR."
             ) from error
-    return sockets
+        cleanup.pop_all()
+    return SocketNetwork(rank, server, listeners, sockets)
+
+
+def _calling_partner(caller: socket.socket, token: bytes, seconds: float) -> int | None:
+    """Its rank. None for a stranger, and for a rank that only looks whether this one is alive."""
+    caller.settimeout(seconds)
+    with contextlib.suppress(OSError, struct.error):
+        theirs, rank, is_partner = HELLO.unpack(caller.recv(HELLO.size, socket.MSG_WAITALL))
+        if is_partner and secrets.compare_digest(theirs, token):
+            return rank
+    return None

@@ -10,7 +10,6 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -20,8 +19,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import CollectiveMismatch
-from ._connections import NAP_SECONDS, PeerConnections, name_ranks
+from ._connections import NAP_SECONDS, PeerConnections, Round
+from ._news import name_ranks
 from ._profile import count_sent
+from ._rounds import DIFFERENT, Rounds
+from ._schedule import Grid
+from ._transfers import TransferWaiter
 
 INPUT_ERRORS = (IndexError, TypeError, ValueError, NotImplementedError, FileNotFoundError, OSError)
 _NAP = timedelta(seconds=NAP_SECONDS)
@@ -55,8 +58,11 @@ def reported_error(report: dict[str, str]) -> Exception:
 class HeaderChannel(Protocol):
     """A faster way than the connections to compare headers."""
 
-    def compare(self, call: int, digest: int, origin: int, flags: int, op: str) -> int | None:
-        """Collective. The OR of all ranks' flags, or None if their headers differ."""
+    def compare(self, call: int, digest: int, origin: int, flags: int, op: str) -> int:
+        """Collective. The OR of all ranks' flags, or DIFFERENT if their headers differ."""
+
+    def close(self) -> None:
+        """Not collective."""
 
 
 class Group:
@@ -68,17 +74,20 @@ class Group:
         process_group: dist.ProcessGroup,
         connections: PeerConnections,
         device: torch.device,
+        grid: Grid,
     ) -> None:
-        self.name, self.process_group, self.connections, self.device = (
-            name,
-            process_group,
-            connections,
-            device,
-        )
-        self.ranks = dist.get_process_group_ranks(process_group)
+        self.name, self.process_group = name, process_group
+        self.connections, self.device = connections, device
+        self._members = grid.ranks[name]
+        self.ranks = list(self._members)
         self.rank, self.size = self.ranks.index(connections.rank), len(self.ranks)
         self.peers = [rank for rank in self.ranks if rank != connections.rank]
-        self.header_channel: HeaderChannel | None = None
+        self._rounds, self._json_rounds = Rounds(connections, grid.steps[name]), 0
+        self.host_headers: HeaderChannel | None = None  # set by `share_headers`
+        self.header_channel: object = None  # has no effect
+        # Called with the operation's name before each header is compared. It may end the job.
+        self.before_check: Callable[[str], None] | None = None
+        self.waiter = TransferWaiter(connections, process_group)
         self.calls = 0
         self.flags = 0  # the OR of what all ranks passed to the last `check_collective`
         self.op = "init"
@@ -114,16 +123,24 @@ class Group:
 
     def all_to_all_json(self, values: Sequence[Any], patient: bool = False) -> list[Any]:
         """Collective, after `check_collective`. An all-to-all of small JSON values."""
-        for peer, value in zip(self.ranks, values, strict=True):
-            if peer != self.connections.rank:
-                self.connections.send(peer, self.name, value, self.op)
-        received = self.connections.receive(self.peers, self.name, self.op, patient)
-        received.insert(self.rank, values[self.rank])
-        return received
+        self._json_rounds += 1
+        return self._rounds.all_to_all(self.current_round(), self.op, values, patient)
 
-    def all_gather_json(self, value: Any) -> list[Any]:
-        """Collective, after `check_collective`. An all-gather of a small JSON value."""
-        return self.all_to_all_json([value] * self.size)
+    def all_gather_json(self, value: Any, patient: bool = False) -> list[Any]:
+        """Collective, after `check_collective`. An all-gather of a small JSON value.
+
+        If `patient`, a rank that fails after this call does not make it fail on the others.
+        """
+        self._json_rounds += 1
+        return self._rounds.all_gather(self.current_round(), self.op, value, patient)
+
+    def current_round(self) -> Round:
+        """Not collective. The last check, all-gather or all-to-all that this rank has entered."""
+        return Round(self.name, self._members, self.calls + self._json_rounds)
+
+    def uses_nccl(self, device: torch.device) -> bool:
+        """Not collective. Whether NCCL, and not gloo, moves this device's tensors."""
+        return device.type == "cuda" and "nccl" in dist.get_backend(self.process_group)
 
     def all_to_all(self, rows: Tensor, sends: Sequence[int], receives: Sequence[int]) -> Tensor:
         """Collective, after `check_collective`. For set-up data: the heap does not grow."""
@@ -138,9 +155,9 @@ class Group:
         return out
 
     def finish(self, work: Any, device: torch.device, op: str | None = None) -> None:
-        """Wait, with the deadline, for a collective that was started on `process_group`."""
+        """Not collective. Wait, with the deadline, for a collective begun on `process_group`."""
         op = op or self.op
-        if device.type == "cuda" and "nccl" in dist.get_backend(self.process_group):
+        if self.uses_nccl(device):
             work.wait()  # only orders the streams; NCCL's watchdog holds the deadline
             return
 
@@ -159,29 +176,25 @@ class Group:
             self.connections.explain(op, error, self.peers)
 
     def all_leave_in_order(self, orderly: bool) -> bool:
-        """After `leave`. Whether all ranks have left and say yes; all get the same answer.
+        """Collective, after `leave`. Whether all ranks have left and say yes; all get one answer.
 
         Only a rank that votes yes waits, and by then the others have left and will vote.
         """
-        connections, peers = self.connections, self.peers
-        orderly = orderly and connections._left.issuperset(peers)
-        for peer in peers:
-            connections.post(peer, "finalize", orderly)
-        votes = [connections._mail[peer, "finalize"] for peer in peers]
-        deadline = time.monotonic() + connections.timeout
-        while orderly and not all(votes):
-            connections._poll(NAP_SECONDS)
-            silent = [peer for peer, vote in zip(peers, votes, strict=True) if not vote]
-            orderly = connections._sockets.keys() >= set(silent) and time.monotonic() < deadline
-        return orderly and all(vote[0] for vote in votes)
+        orderly = orderly and self.connections.have_left(self.peers)
+        return self._rounds.vote_while_leaving(self.name, orderly)
 
     def close(self) -> None:
-        """gloo cannot cancel a collective, and a process group's destructor waits for it.
+        """Not collective. Finish this rank's transfers, unless the job has failed.
 
-        So one that a failure has left unfinished is never freed, or the process could not end.
+        gloo cannot cancel a collective, and a process group's destructor waits for it. So a group
+        that a failure has left in the middle of one is never freed, or the process could not end.
         """
-        if self.connections.broken() and (self.transfers or self.pending):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.process_group))
+        if self.host_headers is not None:
+            headers, self.host_headers = self.host_headers, None
+            headers.close()
+        finished = self.waiter.close()
+        if not finished or (self.connections.broken() and (self.transfers or self.pending)):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((self.process_group, self.waiter)))
 
     def _same(self, op: str, digest: int, origin: int, flags: int) -> bool:
         if self.pending is not None:
@@ -192,18 +205,17 @@ class Group:
         if self.size == 1:
             self.flags = flags
             return True
-        compare = (self.header_channel or self).compare
-        if (merged := compare(self.calls, digest, origin, flags, op)) is None:
+        if self.before_check is not None:
+            self.before_check(op)
+        if self.host_headers is not None:
+            merged = self.host_headers.compare(self.calls, digest, origin, flags, op)
+        else:
+            within = self.current_round()
+            merged = self._rounds.reduce_headers(within, op, self.calls, digest, origin, flags)
+        if merged == DIFFERENT:
             return False
         self.flags = merged
         return True
-
-    def compare(self, call: int, digest: int, origin: int, flags: int, op: str) -> int | None:
-        """A HeaderChannel over the sockets."""
-        headers = self.all_gather_json([call, digest, origin, flags])
-        if any(theirs[:3] != [call, digest, origin] for theirs in headers):
-            return None
-        return functools.reduce(int.__or__, (theirs[3] for theirs in headers))
 
     def _raise_together(self, report: dict[str, str]) -> NoReturn:
         reports = self.all_gather_json(report)
@@ -228,8 +240,10 @@ class World(Group):
     So a rank that is here while its graph group is in a gather is a mismatch, not a timeout.
     """
 
-    def __init__(self, process_group: dist.ProcessGroup, graph: Group, data: Group) -> None:
-        super().__init__("world", process_group, graph.connections, graph.device)
+    def __init__(
+        self, process_group: dist.ProcessGroup, graph: Group, data: Group, grid: Grid
+    ) -> None:
+        super().__init__("world", process_group, graph.connections, graph.device, grid)
         self._graph, self._data = graph, data
 
     def check_collective(self, call: Header, origin: int = 0, flags: int = 0) -> int:
@@ -246,5 +260,5 @@ class World(Group):
     def refuse(self, error: Exception, relayed: bool = False) -> NoReturn:
         try:
             self._graph.refuse(error, relayed)
-        except INPUT_ERRORS as agreed:
-            self._data.refuse(agreed, relayed or self._graph.size > 1)
+        except INPUT_ERRORS as common:
+            self._data.refuse(common, relayed or self._graph.size > 1)

@@ -1,14 +1,13 @@
 """Sending tensors from one rank to another.
 
 The sender describes the tensors over our sockets, and the receiver answers when it has posted its
-buffers. Only then does either wait on gloo, whose sends and receives can't be watched or resumed.
+buffers. Only then does either wait on gloo, so a message that nobody takes holds up no other.
 """
 
 from __future__ import annotations
 
-import time
+import json
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -19,7 +18,6 @@ from .._control import (
     INPUT_ERRORS,
     Group,
     count_sent,
-    count_wait,
     operation,
     report_error,
     reported_error,
@@ -89,7 +87,7 @@ class _Transfer:
     def __init__(self, op: str, group: Group, peer: int) -> None:
         group.connections.check(op)
         self.op, self.group, self.peer = op, group, peer
-        self.works: list[Any] = []
+        self.works: list[tuple[int, Any]] = []
         self.message: dict[str, Any] = {}
         self.matched = False
         group.transfers.add(self)
@@ -97,20 +95,18 @@ class _Transfer:
     def post(self, verb: Callable[..., Any], tensors: list[Tensor]) -> None:
         try:
             for data in filter(len, map(as_bytes, tensors)):
-                self.works.append(verb(data, self.peer, self.group.process_group, _TAG))
+                work = verb(data, self.peer, self.group.process_group, _TAG)
+                self.works.append((self.peer, work))
         except RuntimeError as error:
             self.group.connections.explain(self.op, error, [self.peer])
 
     def complete(self) -> None:
         connections = self.group.connections
         connections.wait(self.op, lambda: () if self.matched else (self.peer,))
-        began = time.monotonic()
-        try:
-            while self.works:
-                self.works.pop(0).wait(timedelta(seconds=connections.timeout))
-        except RuntimeError as error:
-            connections.explain(self.op, error, [self.peer])
-        count_wait(time.monotonic() - began)
+        connections.flush(self.peer, self.op)
+        if self.works:
+            works, self.works = self.works, []
+            self.group.waiter.wait(self.group.waiter.add(works), self.op)
         self.group.transfers.discard(self)
         if "error" in self.message:
             raise reported_error(self.message)
@@ -128,10 +124,10 @@ class _Send(_Transfer):
             self.message = {"outline": outline, "tensors": list(map(describe, tensors))}
             self.post(dist.isend, [tensor.cpu() for tensor in tensors])
             count_sent(sum(len(t) for t in tensors if t.dim()), sum(t.nbytes for t in tensors))
-        group.connections.send(peer, f"{group.name}.send", self.message, op)
+        group.connections.post(peer, f"{group.name}.send", json.dumps(self.message).encode())
         group.connections.expect(peer, f"{group.name}.recv", self.accepted)
 
-    def accepted(self, _: None) -> None:
+    def accepted(self, _: bytes) -> None:
         self.matched = True
 
     def finish(self) -> None:
@@ -143,12 +139,12 @@ class _Receive(_Transfer):
         super().__init__(op, group, peer)
         group.connections.expect(peer, f"{group.name}.send", self.accept)
 
-    def accept(self, message: dict[str, Any]) -> None:
-        self.message, host = message, torch.device("cpu")
+    def accept(self, description: bytes) -> None:
+        self.message, host = json.loads(description), torch.device("cpu")
         with torch.inference_mode(False):  # this may run within any later call
-            self.tensors = [allocate(each, host) for each in message.get("tensors", ())]
+            self.tensors = [allocate(each, host) for each in self.message.get("tensors", ())]
         self.post(dist.irecv, self.tensors)
-        self.group.connections.post(self.peer, f"{self.group.name}.recv", None)
+        self.group.connections.post(self.peer, f"{self.group.name}.recv", b"")
         self.matched = True
 
     def finish(self) -> Any:

@@ -1,7 +1,5 @@
-"""Meetings of a graph group's streams, with a deadline, that the host never waits for."""
+"""Barriers between a graph group's streams, with a deadline, that the host never waits for."""
 
-import select
-import socket
 import threading
 
 import torch
@@ -19,30 +17,33 @@ _TAGS, _LATE, _IN_ANOTHER_EXCHANGE = 1 << 16, 1, 2  # as in rma.cu
 class NvshmemSignals:
     """The host's side of the `meet` kernel. Making one is collective.
 
-    The kernel reports in pinned host memory, which every later call looks at as it compares its
-    header: this is the group's HeaderChannel.
+    The kernel reports in pinned host memory, which every later call on the group looks at before
+    it compares its header.
     """
 
     def __init__(self, group: Group, world: World) -> None:
         self._group, self._kernels = group, world.kernels
         self._ops: dict[int, str] = {}  # by tag
         self.patience: float | None = None  # seconds, in place of the job's timeout
-        size = 8 * (2 + 2 * group.size)  # `Cells`
+        size = 8 * (2 + 2 * group.size)  # of the struct `Cells` in rma.cu
         self.address = world.allocate(size)
-        self.failed = self.address + 8  # of the word that says so
+        self.failed = (
+            self.address + 8
+        )  # the address of the word that says that a barrier has failed
         with together(group):  # so nobody signals before all have zeroed
             bytes_at(self.address, size, group.device).zero_()
             torch.cuda.current_stream(group.device).synchronize()
             words = torch.zeros(group.size, 3, dtype=torch.int64, device="cpu").pin_memory()
         self._reports = words.data_ptr()
         self._gone, self._trouble, self._busy = words.numpy().T
-        world.watchdog.on_device = self._meeting
+        world.watchdog.on_device = self._current_barrier
+        group.before_check = self.check
         self._stop = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="gnnscatter-watch", daemon=True)
         self._watcher.start()
 
     def meet(self, delivered: Tensor | None, puts: Tensor | None) -> None:
-        """Queue a meeting on the current stream. If it fails, `delivered` is filled with NaN."""
+        """Collective. Queue `puts` and a barrier; if that fails, `delivered` is filled with NaN."""
         group = self._group
         seconds = min(self.patience or group.connections.timeout, 1e9)  # fits int64 as nanoseconds
         # The hosts compare no headers when CUDA graphs are replayed, so the devices compare tags.
@@ -55,14 +56,11 @@ class NvshmemSignals:
         )  # fmt: skip
 
     def late(self) -> list[int]:
-        """The ranks that a meeting has given up on so far."""
+        """Not collective. The ranks that a barrier has given up on so far."""
         return self._ranks_with(_LATE)
 
-    def compare(self, call: int, digest: int, origin: int, flags: int, op: str) -> int | None:
-        self.check(op)
-        return self._group.compare(call, digest, origin, flags, op)
-
     def check(self, op: str) -> None:
+        """Not collective. End the job if the device has reported a failed barrier."""
         if not self._trouble.any():
             return
         connections, void = (
@@ -79,7 +77,7 @@ class NvshmemSignals:
             )
         how = f"within {connections.timeout:g} s; if it is only slow, raise gs.init(timeout=...)"
         if self._gone.any():
-            connections._poll(0)
+            connections.poll()
             connections.check(op)  # it knows better who is to blame
             how = "before the job ended"
         late = name_ranks(self.late())
@@ -88,14 +86,15 @@ class NvshmemSignals:
         )
 
     def stop(self) -> None:
-        """End every wait on the device, now and later."""
+        """Not collective. End every wait on the device, now and later."""
+        self._group.before_check = None
         self._stop.set()
         self._watcher.join()
 
     def _ranks_with(self, trouble: int) -> list[int]:
         return [self._group.ranks[peer] for peer in (self._trouble == trouble).nonzero()[0]]
 
-    def _meeting(self) -> tuple[int, str] | None:
+    def _current_barrier(self) -> tuple[int, str] | None:
         """The one that the device is in. Only NVSHMEM's wait for the network can outlast it."""
         if signal := int(self._busy[self._group.rank]):
             return signal, f"a transfer over the network in {self._ops[signal % _TAGS]}"
@@ -106,15 +105,6 @@ class NvshmemSignals:
         connections = self._group.connections
         while not self._stop.wait(NAP_SECONDS) and connections.failure is None:
             for peer, rank in enumerate(self._group.ranks):
-                if rank != connections.rank and _hung_up(connections._sockets.get(rank)):
+                if connections.has_ended(rank):
                     self._gone[peer] = 1
         self._gone[:] = 1
-
-
-def _hung_up(link: socket.socket | None) -> bool:
-    """Reads nothing, since the messages are the main thread's."""
-    if link is None or (file := link.fileno()) < 0:
-        return True
-    closing = select.poll()
-    closing.register(file, select.POLLRDHUP)
-    return bool(closing.poll(0))

@@ -4,9 +4,11 @@ import contextlib
 import ctypes
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 
-from ..._control import NAP_SECONDS, Group
+from ..._control import NAP_SECONDS, Group, name_ranks
+from ...errors import RankFailure
 from .._interface import Unavailable
 
 _BOOTSTRAPPED, _READY = 1, 2  # values of init_status()
@@ -99,10 +101,31 @@ def bootstrap(group: Group, enter_device: Callable[[], object], prove: Callable[
     abandoned.append(thread)
     thread.start()
 
-    def missing() -> list[int]:
-        hopeless = any(any(group.connections._mail[peer, group.name]) for peer in group.peers)
-        return [] if outcome or hopeless else group.peers
-
-    group.connections.wait("starting NVSHMEM", missing, lambda: thread.join(NAP_SECONDS), False)
-    refuse_together(group, outcome[0] if outcome else None)
+    _await_start(group, thread, outcome)
     abandoned.remove(thread)
+
+
+def _await_start(group: Group, thread: threading.Thread, outcome: list[str | None]) -> None:
+    """Collective. Return once `thread` has succeeded on all ranks; raise once it fails on any.
+
+    The ranks compare states again and again, since one whose thread hangs must hear of a failure.
+    """
+    connections = group.connections
+    deadline = time.monotonic() + connections.timeout
+    while True:
+        thread.join(NAP_SECONDS)
+        states = group.all_gather_json(list(outcome))
+        if any(map(any, states)):
+            refuse_together(group, outcome[0] if outcome else None)
+        if not (
+            late := [rank for rank, ended in zip(group.ranks, states, strict=True) if not ended]
+        ):
+            return
+        if time.monotonic() > deadline:
+            connections.fail(
+                RankFailure(
+                    f"{name_ranks(late)} did not finish starting NVSHMEM within "
+                    f" {connections.timeout:g} s; "
+                    "NVSHMEM_DEBUG=INFO shows why. If it is only slow, raise gs.init(timeout=...)."
+                )
+            )

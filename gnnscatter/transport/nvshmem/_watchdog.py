@@ -14,11 +14,11 @@ _LOOK_SECONDS = 0.25
 
 
 class Watchdog:
-    """A thread that looks at the host's current library call and the device's current meeting."""
+    """A thread that looks at the host's current library call and the device's current barrier."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        #: Gives a number for the meeting that the device is in, and its operation; or None.
+        #: Gives a number for the barrier that the device is in, and its operation; or None.
         self.on_device: Callable[[], tuple[int, str] | None] = lambda: None
         self._on_host: tuple[object, str] | None = None
         self._stop = threading.Event()

@@ -3,8 +3,8 @@
 Each graph group is an NVSHMEM job of its own, with its own unique id, and a PE is a graph rank. So
 allocations and barriers, which involve all PEs, never tie one replica to another.
 
-A collective call in the library has no deadline. So the hosts meet just before each one, which
-makes an exception of a rank that is dead by then, and a watchdog covers the call itself.
+A collective call in the library has no deadline. So the hosts pass a barrier of their own just
+before each one, which raises if a rank is dead by then, and a watchdog covers the call itself.
 """
 
 import ctypes
@@ -116,7 +116,7 @@ class World:
         return address if rank == self._group.rank else self._bindings.ptr(address, rank)
 
     def finalize(self, addresses: list[int]) -> None:
-        """All ranks have agreed to call this, and their streams are idle."""
+        """Only after `Group.all_leave_in_order` has said yes, with all ranks' streams idle."""
         self._bindings.cumodule_finalize(self.kernels.handle)
         with self.watchdog.guarding("NVSHMEM's finalisation"):
             for address in addresses:

@@ -1,0 +1,104 @@
+"""Waiting for gloo's sends and receives in a way that can be left.
+
+They cannot be polled, and a wait that times out closes all of the rank's connections in the process
+group. So a thread waits for them without a limit, while the caller watches the job.
+"""
+
+import contextlib
+import queue
+import threading
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ._connections import NAP_SECONDS, PeerConnections
+
+_FOR_EVER, _AT_ONCE = timedelta(days=3650), timedelta(milliseconds=1)
+_UNUSED_TAG = 0x6775
+
+
+class Batch:
+    """Sends and receives that are awaited together, each with its peer's global rank."""
+
+    def __init__(self, works: list[tuple[int, Any]]) -> None:
+        self.works = deque(works)  # those that are not known to be over; they hold their tensors
+        self.finished = False
+        self.running = threading.Lock()  # the cheapest event there is
+        self.running.acquire()
+
+
+class TransferWaiter:
+    """Awaits one process group's batches in the order of `add`. No method is collective.
+
+    The peers must post their side without waiting for a later batch. gloo moves the data whether
+    or not anyone waits, so the caller may wait for batches in any order, or never.
+    """
+
+    def __init__(self, connections: PeerConnections, process_group: dist.ProcessGroup) -> None:
+        self._connections, self._process_group = connections, process_group
+        self._queue: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._awaited: int | None = None  # the rank that the thread waits for now
+        self._error: tuple[int, RuntimeError] | None = None
+        self._given_up: list[Batch] = []  # gloo may still write to their tensors
+        self._stopping = False
+
+    def add(self, works: list[tuple[int, Any]]) -> Batch:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="gnnscatter-gloo", daemon=True)
+            self._thread.start()
+        self._queue.put(batch := Batch(works))
+        return batch
+
+    def wait(self, batch: Batch, op: str) -> None:
+        """With the job's deadline."""
+
+        def missing() -> tuple[int, ...]:
+            if batch.finished:
+                return ()
+            return (self._connections.rank if (peer := self._awaited) is None else peer,)
+
+        if not batch.finished:
+            self._connections.wait(
+                op, missing, lambda: batch.running.acquire(True, NAP_SECONDS), False
+            )
+        if batch.works:
+            assert self._error is not None
+            self._connections.explain(op, self._error[1], [self._error[0]])
+
+    def close(self) -> bool:
+        """Let what is under way finish, unless the job has failed. Returns whether all did."""
+        if (thread := self._thread) is None:
+            return True
+        self._queue.put(None)
+        deadline = time.monotonic() + self._connections.timeout
+        while thread.is_alive() and not self._connections.broken() and time.monotonic() < deadline:
+            thread.join(NAP_SECONDS)
+        self._stopping = True
+        thread.join(NAP_SECONDS)
+        if thread.is_alive() and (peer := self._awaited) is not None:
+            # A thread that came back from gloo while Python exits would abort the process. So end
+            # its wait now, by a wait that times out.
+            with contextlib.suppress(RuntimeError):
+                nothing = torch.empty(1, device="cpu")
+                dist.irecv(nothing, peer, self._process_group, _UNUSED_TAG).wait(_AT_ONCE)  # type: ignore[union-attr]
+            thread.join(1)
+        return not (thread.is_alive() or self._given_up)
+
+    def _run(self) -> None:
+        while (batch := self._queue.get()) is not None:
+            while batch.works and self._error is None and not self._stopping:
+                self._awaited = peer = batch.works[0][0]
+                try:
+                    batch.works[0][1].wait(_FOR_EVER)
+                    batch.works.popleft()
+                except RuntimeError as error:
+                    self._error = peer, error
+            if batch.works:
+                self._given_up.append(batch)
+            batch.finished = True
+            batch.running.release()
