@@ -59,6 +59,12 @@ def test_baselines_agree(pool, words, baselines):
     assert min(figures["bytes_sent"]) > 0
 
 
+def test_the_ring_counts_each_ranks_packets(pool):
+    figures = measure(pool.run, 3, "ring --num-epochs 1", backend="torch", device="cpu")
+    assert (figures["case"], figures["graph"], figures["edges"]) == ("ring", "ring", 6)
+    assert len(figures["packets_per_gather"]) == 3 and min(figures["packets_per_gather"]) >= 2
+
+
 def with_a_wrong_operation(mesh, args):
     owner, name = (gs.nn.GCNConv, "forward") if args.case == "gcn" else (gs, f"dist_{args.case}")
     right = getattr(owner, name)

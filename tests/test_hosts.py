@@ -7,7 +7,8 @@ import time
 
 import pytest
 import torch
-from fresh import Host, Job, Torchrun, enter, wait_for
+from fresh import Host, Job, Torchrun, all_are_here, enter, wait_for
+from gnnscatter_apps.bench._packets import packets_of
 from test_checkpoint_train import (
     assert_resumed_exactly,
     held_until_the_kill,
@@ -16,6 +17,7 @@ from test_checkpoint_train import (
 )
 
 import gnnscatter as gs
+from gnnscatter._control import header
 
 ADDRESSES = "192.0.2.1", "192.0.2.2"
 NETWORK = {"MASTER_ADDR": ADDRESSES[0], "GLOO_SOCKET_IFNAME": "cable"}
@@ -61,6 +63,32 @@ def _choices(mesh):
 def test_auto_takes_shm_only_where_memory_is_shared(hosts):
     with job_on(hosts, _choices, 4) as job:
         assert job.results() == [["shm", "torch"]] * 4
+
+
+def _headers(mesh):
+    """Ranks 0 and 3 are the first on their hosts."""
+    group = mesh._job.graph
+    packets = packets_of(lambda: [gs.comm.barrier() for _ in range(50)])
+    group.check_collective(header("flags"), flags=1 << mesh.rank)
+    assert group.flags == 0b11111
+    with pytest.raises(TypeError, match=r"on rank 4"):
+        gs.comm.all_reduce("text" if mesh.rank == 4 else torch.ones(1))
+    with pytest.raises(gs.CollectiveMismatch, match=r"\n  rank 2: barrier"):
+        gs.comm.barrier() if mesh.rank == 2 else gs.comm.all_reduce(torch.ones(1))
+    gs.shutdown()
+    mesh = gs.init(device="cpu")
+    all_are_here()
+    mesh._job.graph.connections.timeout = 1
+    if mesh.rank != 4:
+        with pytest.raises(gs.RankFailure, match=r"^rank 4 did not arrive at barrier"):
+            gs.comm.barrier()
+    all_are_here()
+    return packets >= 50
+
+
+def test_only_one_rank_of_each_host_sends_headers(hosts):
+    with job_on(hosts, _headers, 5) as job:
+        assert job.results() == [True, False, False, True, False]
 
 
 def _until_cut(mesh, folder):

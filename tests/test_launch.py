@@ -191,14 +191,15 @@ def test_a_rank_that_never_starts_is_named():
 
 
 def _late_to_rank_1(folder, rank):
-    """Rank 2's last word of `gs.init` reaches rank 0 at once, and rank 1 after rank 0's end."""
+    """Rank 3's last word of `gs.init`, which rank 0 does not need, reaches rank 1 after 0's end."""
     post = gs._control.PeerConnections.post
 
-    def late(links, peer, channel, value):
-        if (rank, peer, channel) == (2, 1, "world"):
+    def late(connections, peer, topic, message):
+        if (rank, peer, topic) == (3, 1, "world"):
             wait_for((folder / "ending").exists)
-            time.sleep(0.3)
-        post(links, peer, channel, value)
+            time.sleep(0.5)
+            (folder / "delayed").touch()
+        post(connections, peer, topic, message)
 
     gs._control.PeerConnections.post = late
 
@@ -216,5 +217,6 @@ def _ends_after_init(mesh, folder, how):
 @pytest.mark.parametrize("how", ["died", "was interrupted"])
 def test_init_returns_on_all_ranks_once_it_has_on_one(tmp_path, how):
     prepare = functools.partial(_late_to_rank_1, tmp_path)
-    with Job(_ends_after_init, 3, tmp_path, how, prepare=prepare, backend="torch") as job:
-        job.results([1, 2])
+    with Job(_ends_after_init, 4, tmp_path, how, prepare=prepare, backend="torch") as job:
+        job.results([1, 2, 3])
+    assert (tmp_path / "delayed").exists()

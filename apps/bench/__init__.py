@@ -1,4 +1,4 @@
-"""`gnnscatter bench`: time gather, scatter or a GCN on synthetic data, and check the result."""
+"""`gnnscatter bench`: time gather, scatter, a GCN or a ring, and check the result."""
 
 import argparse
 import json
@@ -18,7 +18,7 @@ def _counts(text: str) -> list[int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("case", choices=["gather", "scatter", "gcn"])
+    add("case", choices=["gather", "scatter", "gcn", "ring"])
     add("--graph", default="uniform", help="uniform, rmat, grid or a graph file")
     add("--dtype", default="float32", choices=["float64", "float32", "bfloat16", "float16"])
     add("--mini-batch-size", type=count, help="samples per step (default: one per replica)")
@@ -60,12 +60,17 @@ def run(args: argparse.Namespace) -> None:
     if int(os.environ.get("RANK", 0)):
         return
     if len(runs) > 1:
-        print(f"\n{'ranks':>5}{'ms':>10}{'M edges/s':>11}{'speed-up':>10}{'peak MiB':>10}")
+        ring = runs[0].get("packets_per_gather") is not None
+        print(
+            f"\n{'ranks':>5}{'ms':>10}{'M edges/s':>11}{'speed-up':>10}{'peak MiB':>10}"
+            + f"{'packets':>9}" * ring
+        )
         for one in runs:
             speed = one["edges_per_second"]
             print(
                 f"{one['ranks']:5}{one['seconds'] * 1e3:10.1f}{speed / 1e6:11.1f}"
                 f"{speed / runs[0]['edges_per_second']:10.2f}{max(one['peak_bytes']) / 2**20:10.0f}"
+                + (f"{max(one['packets_per_gather']):9.1f}" if ring else "")
             )
     if args.json:
         args.json.write_text(json.dumps(_FORMAT | {"runs": runs}, indent=2) + "\n")

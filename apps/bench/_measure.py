@@ -17,15 +17,19 @@ from .._job import say
 from ._case import Case
 from ._gcn import Gcn
 from ._indexed import Indexed
+from ._ring import Ring
+
+_CASES: dict[str, Callable[..., Case]] = {"gcn": Gcn, "ring": Ring}
 
 
 def measure(mesh: gs.Mesh, args: argparse.Namespace) -> dict[str, Any]:
     """Collective. Print the figures, and return them as one entry of the JSON file's `runs`."""
     idle = _peak_bytes(mesh)
-    case = (Gcn if args.case == "gcn" else Indexed)(mesh, args)
+    case = _CASES.get(args.case, Indexed)(mesh, args)
+    graph = "ring" if isinstance(case, Ring) else args.graph
     say(
         mesh,
-        f"{args.case} on {args.graph}: {case.nodes:,} nodes, {case.edges:,} edges, width "
+        f"{args.case} on {graph}: {case.nodes:,} nodes, {case.edges:,} edges, width "
         f"{case.width}, batch {case.batch}, {args.dtype}; {mesh.data_size} x {mesh.graph_size} "
         f"ranks (data x graph) on {mesh.backend}, {mesh.device.type}",
     )
@@ -49,7 +53,9 @@ def measure(mesh: gs.Mesh, args: argparse.Namespace) -> dict[str, Any]:
     plans, sends, peaks, idles = map(list, zip(*ranks, strict=True))
     seconds = statistics.median(times)
     run = {
-        **{name: vars(args)[name] for name in ("case", "graph", "dtype", "seed", "partitioner")},
+        "case": args.case,
+        "graph": graph,
+        **{name: vars(args)[name] for name in ("dtype", "seed", "partitioner")},
         **{name: vars(case)[name] for name in ("nodes", "edges", "width", "batch")},
         "ranks": mesh.size,
         "graph_parallel": mesh.graph_size,
@@ -78,6 +84,11 @@ def measure(mesh: gs.Mesh, args: argparse.Namespace) -> dict[str, Any]:
             f"rank {rank}: {sends[rank]:,} bytes sent per step, peak memory "
             f"{peaks[rank] / 2**20:,.0f} MiB ({idles[rank] / 2**20:,.0f} MiB before any work)",
         )
+    if isinstance(case, Ring):
+        run["packets_per_gather"] = packets = case.packets_per_gather()
+        if packets is not None:
+            mean, most = statistics.mean(packets), max(packets)
+            say(mesh, f"TCP packets per rank and gather: {mean:.1f} on average, {most:.1f} at most")
     return run | (_compare(case, seconds) if args.compare else {})
 
 

@@ -15,7 +15,7 @@ _TAG = 0x6774  # apart from gs.comm.send's, and from the user's own sends on the
 
 
 class TorchTransport(Transport):
-    """A send and a receive per peer on gloo; on NCCL an all-to-all, which skips empty peers itself.
+    """A send and a receive per peer on gloo; on NCCL an all-to-all, where an empty part is free.
 
     Several instances on one group may have an exchange in flight each. All ranks start them in the
     same order, and each waits for them in any order, or never.
