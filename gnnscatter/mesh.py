@@ -27,13 +27,12 @@ from ._control import (
     header,
     joining,
     network,
-    share_headers,
-    shared_memory_id,
     unused_store,
 )
 from ._job import Job, current_job, has_job, replace_job
 from .errors import CollectiveMismatch
 from .transport import BUILT_IN, REGISTERED, TransportSelector, Unavailable
+from .transport.shm import share_headers, shared_memory_id
 
 __all__ = ["Mesh", "init", "profile", "shutdown"]
 

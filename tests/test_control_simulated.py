@@ -27,9 +27,7 @@ def leave(group, linger=False):
     group.connections.close()
 
 
-@pytest.mark.parametrize(
-    "size", [4, 23, 64, *(pytest.param(n, marks=pytest.mark.slow) for n in (1000, 1024))]
-)
+@pytest.mark.parametrize("size", [4, 23, 64, pytest.param(1024, marks=pytest.mark.slow)])
 def test_a_check_and_a_failure_take_log_n_hops(size):
     figures, log = simulate(size), math.ceil(math.log2(size))
     assert figures.connections <= log + 2

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import gnnscatter as gs
 
 TIMEOUT = 2
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 class Training:
@@ -114,9 +115,9 @@ def outcomes(folder, backend, size, columns, how, at):
     [
         (2, 2, "orphan", "dist_gather"),
         (3, 3, "kill", "sending"),
-        (3, 3, "kill", "DataParallel.forward"),
-        (3, 3, "exit", "sendrecv"),
-        (4, 2, "kill", "receiving"),
+        slow(3, 3, "kill", "DataParallel.forward"),
+        slow(3, 3, "exit", "sendrecv"),
+        slow(4, 2, "kill", "receiving"),
         (4, 2, "kill", "DataParallel.backward"),
         (4, 2, "exit", "dist_gather.backward"),
     ],
@@ -131,7 +132,7 @@ def test_a_dead_rank_is_named_within_5_seconds(tmp_path, backend, size, columns,
 
 @pytest.mark.parametrize(
     ("size", "columns", "at", "op"),
-    [(3, 3, "sending", "dist_gather"), (2, 2, "DataParallel.forward", "DataParallel")],
+    [(3, 3, "sending", "dist_gather"), slow(2, 2, "DataParallel.forward", "DataParallel")],
 )
 def test_a_frozen_rank_is_named_at_the_timeout(tmp_path, backend, size, columns, at, op):
     for message, delay in outcomes(tmp_path, backend, size, columns, "stop", at):
@@ -174,8 +175,8 @@ def _stalls(mesh, folder, at):
     ("backend", "at"),
     [
         *((backend, "dist_gather.backward") for backend in BACKENDS),
-        (BACKENDS[0], "DataParallel.backward"),  # these two use no transport
-        (BACKENDS[-1], "sendrecv"),
+        slow(BACKENDS[0], "DataParallel.backward"),  # these two use no transport
+        slow(BACKENDS[-1], "sendrecv"),
     ],
 )
 def test_a_stall_is_traced_to_its_rank_across_a_grid(run, tmp_path, at):
@@ -207,7 +208,7 @@ def test_a_skipped_backward(pool, run, tmp_path):
 
 def _slow(mesh):
     for late in range(2):
-        time.sleep(1.2 * (mesh.rank == late))  # long enough for the others to say that they wait
+        time.sleep(1.2 * (mesh.rank == late))  # long enough for the others to look for a death
         assert gs.comm.all_reduce(torch.ones(())) == 2
 
 
@@ -261,7 +262,7 @@ SIDES = {
 }
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, slow(4)])
 def test_a_mismatch_shows_both_sides(pool, run, size):
     pool.job = None  # calls are numbered from the start of a job
     for how, (usual, odd) in SIDES.items():

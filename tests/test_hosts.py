@@ -118,6 +118,7 @@ def torchrun_on(hosts, node, options, arguments, **environment):
     return Torchrun(f"--nnodes 2 {options}", arguments, hosts[node].prefix, NETWORK | environment)
 
 
+@pytest.mark.slow
 def test_the_benchmark_on_two_hosts(hosts, tmp_path):
     options = f"--master-addr {ADDRESSES[0]} --node-rank"
     arguments = ["bench", "gcn", "--num-vertices", 300, "--num-features", 16, "--num-epochs", 2]
@@ -131,6 +132,7 @@ def test_the_benchmark_on_two_hosts(hosts, tmp_path):
     assert (result["ranks"], result["backend"]) == (2, "torch")
 
 
+@pytest.mark.slow
 def test_training_on_two_hosts_survives_a_killed_rank(hosts, pool, tmp_path):
     """Only the killed rank's host need count a restart, so the hosts may disagree on that."""
     options = f"--max-restarts 2 --rdzv-backend c10d --rdzv-id job --rdzv-endpoint {ADDRESSES[0]}"

@@ -64,7 +64,7 @@ def ring_costs(size):
 
 
 @pytest.mark.slow
-def test_the_benchmark_shows_that_a_gather_on_a_ring_costs_about_the_same():
+def test_a_gather_on_a_ring_costs_at_most_two_and_a_half_times_as_much_at_32_ranks_as_at_4():
     few, many = ring_costs(4), ring_costs(32)
     print(f"packets with socket headers and with shared ones, and sockets: {few} -> {many}")
     assert 0 < many[0] <= 2.5 * few[0] and 0 < many[1] <= 2.5 * few[1] and many[2] <= 5 + 2
@@ -78,16 +78,21 @@ def _gather_packets(mesh):
     return packets
 
 
-def test_a_gather_on_a_ring_costs_at_most_two_and_a_half_times_as_much_at_32_ranks(pool):
-    few = max(pool.run(_with_socket_headers, 4, _gather_packets, **ON_GLOO))
-    pool.job = None
-    prepare = functools.partial(use_headers, "sockets")
-    with Job(_gather_packets, 32, prepare=prepare, **ON_GLOO) as job:
-        assert 0 < max(job.results()) <= 2.5 * few
+def _two_talk(mesh):
+    """Whether this rank sends packets for rows, and for set-up data, if only 0 and 1 have any."""
+    x, index = torch.ones(1, 1), torch.tensor([1 - mesh.rank] * (mesh.rank < 2), dtype=torch.int64)
+    group, counts = mesh._job.graph, [int(mesh.rank + peer == 1) for peer in range(4)]
+    plan = gs.Plan(index, gs.Partition([1] * 4))
+    gs.dist_gather(x, plan)
+    all_are_here()
+    rows = packets_of(lambda: [gs.dist_gather(x, plan) for _ in range(20)])
+    ids = packets_of(lambda: [group.all_to_all(index, counts, counts) for _ in range(20)])
+    all_are_here()
+    return [packets >= 20 for packets in (rows, ids)]
 
 
-def _with_socket_headers(_mesh, fn):
-    return fn(again("sockets"))
+def test_on_gloo_ranks_with_no_rows_for_each_other_send_nothing(pool):
+    assert pool.run(_two_talk, 4, **ON_GLOO) == [[True, True]] * 2 + [[False, False]] * 2
 
 
 def _barrier_packets(mesh):
@@ -108,11 +113,23 @@ def test_without_usable_shared_memory_headers_take_the_sockets():
         assert os.listdir(f"/proc/{host.pid}/root/dev/shm") == ["full"]
 
 
+def _with_a_wrong_setting(mesh):
+    with pytest.raises(ValueError, match=r"GNNSCATTER_HEADERS must be .* but is 'tcp'; unset it"):
+        again("tcp" if mesh.rank else "auto")
+    again("auto")
+
+
+def test_a_wrong_setting_on_one_rank_raises_on_all(pool):
+    pool.run(_with_a_wrong_setting, 2, **ON_GLOO)
+    pool.job = None
+
+
 def _faults(mesh, headers, folder):
     """Three jobs on the same 16 processes. Rank 9 differs, then stalls, and then is killed."""
     odd, messages = mesh.rank == 9, []
     x, plan, _ = ring(mesh)
     assert len(mesh._job.graph.connections._network.partners) <= 4 + 2
+    packets = _gather_packets(mesh)
     with pytest.raises(gs.CollectiveMismatch) as caught:
         gs.dist_gather(x.double() if odd else x, plan)
     messages.append(str(caught.value))
@@ -139,21 +156,39 @@ def _faults(mesh, headers, folder):
     with pytest.raises(gs.RankFailure) as caught:
         gs.comm.barrier()
     (folder / f"knows-{mesh.rank}").touch()
-    return *messages, str(caught.value), time.monotonic()
+    return packets, *messages, str(caught.value), time.monotonic()
 
 
-@pytest.mark.parametrize("headers", ["sockets", slow("auto")])
-def test_every_survivor_among_16_names_the_rank_at_fault(tmp_path, headers):
+@pytest.fixture(scope="module", params=["sockets", slow("auto")])
+def sixteen(request, tmp_path_factory):
+    """The kind of headers, what `_faults` returns on each survivor, and when rank 9 was killed."""
+    headers, folder = request.param, tmp_path_factory.mktemp("sixteen")
     prepare = functools.partial(use_headers, headers)
-    with Job(_faults, 16, headers, tmp_path, prepare=prepare, **ON_GLOO) as job:
-        wait_for(lambda: len(list(tmp_path.glob("stalled-*"))) == 15 or job.pipes[0].poll())
+    with Job(_faults, 16, headers, folder, prepare=prepare, **ON_GLOO) as job:
+        wait_for(lambda: len(list(folder.glob("stalled-*"))) == 15 or job.pipes[0].poll())
         os.kill(job.processes[9].pid, signal.SIGCONT)
         results = job.results([rank for rank in range(16) if rank != 9])
-    for mismatch, stall, death, when in results:
+    return headers, results, float((folder / "killed").read_text())
+
+
+def test_every_survivor_among_16_names_the_rank_at_fault(sixteen):
+    _, results, killed = sixteen
+    for _, mismatch, stall, death, when in results:
         assert "\n  rank 9: dist_gather(" in mismatch and "float64" in mismatch
         assert stall.startswith("rank 9 did not arrive at barrier within 2 s")
         assert death.startswith("rank 9 died; noticed in barrier")
-        assert when - float((tmp_path / "killed").read_text()) < 5
+        assert when - killed < 5
+
+
+def _packets_with(_mesh, headers):
+    return _gather_packets(again(headers))
+
+
+def test_a_gather_on_a_ring_costs_at_most_twice_as_much_at_16_ranks_as_at_4(pool, sixteen):
+    headers, results, _ = sixteen
+    few = max(pool.run(_packets_with, 4, headers, **ON_GLOO))
+    pool.job = None  # not the job that the pool started
+    assert 0 < max(packets for packets, *_ in results) <= 2 * few
 
 
 def _all_hold_the_gil(mesh):
@@ -191,15 +226,38 @@ def _distant_pairs(mesh):
     assert gs.comm.sendrecv(torch.tensor(rank), 3 - rank) == 3 - rank
 
 
+def _many_callers(mesh):
+    """As after a long call that held the GIL, while the others looked whether this rank lives."""
+    connections, most = mesh._job.graph.connections, 0
+    with connections._lock:
+        for _ in range(100):
+            socket.create_connection(connections._network._listeners[0][:2]).close()
+        for _ in range(10):
+            connections.poll()
+            most = max(most, control_sockets(mesh))
+    return most, control_sockets(mesh)
+
+
+def test_callers_that_have_piled_up_do_not_use_up_the_file_descriptors(pool):
+    ((most, left),) = pool.run(_many_callers, 1, **ON_GLOO)
+    assert 0 < most <= 32 and left == 0
+
+
+@pytest.mark.slow
 def test_distant_ranks_are_connected_only_while_they_send_and_need_nobody_between():
     with Job(_distant_pairs, 6, **ON_GLOO) as job:
         job.results()
         job.join(range(6))
 
 
+def route_for(group, receives):
+    """With only the fields that TorchTransport reads."""
+    return Route(group.all_to_all_json(receives), receives, [], [], 0, 0)
+
+
 def started(group, receives, value, width=1 << 18):
     """A transport with an exchange in flight. The rows are more than the sockets hold."""
-    route, transport = Route._negotiate(group, receives)[0], TorchTransport(group)
+    route, transport = route_for(group, receives), TorchTransport(group)
     transport.start(route, Outgoing(torch.float64, (width,), lambda out, _: out.fill_(value)))
     return transport
 
@@ -228,7 +286,7 @@ def test_exchanges_in_flight_are_awaited_in_any_order_or_never(pool):
 
 def _unfinished(mesh):
     group = mesh._job.graph
-    route = Route._negotiate(group, [int(peer != mesh.rank) for peer in range(2)])[0]
+    route = route_for(group, [int(peer != mesh.rank) for peer in range(2)])
     all_are_here()
     if mesh.rank == 1:
         os.kill(os.getpid(), signal.SIGSTOP)

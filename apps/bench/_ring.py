@@ -29,7 +29,7 @@ class Ring(Indexed):
         return ends % self.nodes
 
     def packets_per_gather(self) -> list[float] | None:
-        """Collective. For each rank, the TCP packets that it sends in a forward gather, if known."""
+        """Collective. The TCP packets that each rank sends in a forward gather, if known."""
 
         def gathers() -> None:
             for _ in range(_GATHERS):

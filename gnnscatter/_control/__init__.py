@@ -2,22 +2,16 @@
 
 from ._connect import connect, gather_objects, joining, network, unused_store
 from ._connections import NAP_SECONDS, PeerConnections
-from ._counters import FUTEX, SECOND_CELL, SLOT_BYTES, SharedCounters
 from ._group import INPUT_ERRORS, Group, Header, World, header, report_error, reported_error
-from ._host import share_headers, shared_memory_id
 from ._news import name_ranks
 from ._profile import Profile, Record, count_sent, count_wait, operation
-from ._schedule import Grid
+from ._rounds import Rounds
+from ._schedule import Grid, split_by_host, steps_among
 from ._sockets import Loss
-from ._transfers import Batch
 
 __all__ = [
-    "FUTEX",
     "INPUT_ERRORS",
     "NAP_SECONDS",
-    "SECOND_CELL",
-    "SLOT_BYTES",
-    "Batch",
     "Grid",
     "Group",
     "Header",
@@ -25,7 +19,7 @@ __all__ = [
     "PeerConnections",
     "Profile",
     "Record",
-    "SharedCounters",
+    "Rounds",
     "World",
     "connect",
     "count_sent",
@@ -38,7 +32,7 @@ __all__ = [
     "operation",
     "report_error",
     "reported_error",
-    "share_headers",
-    "shared_memory_id",
+    "split_by_host",
+    "steps_among",
     "unused_store",
 ]

@@ -252,6 +252,11 @@ class PeerConnections:
             finally:
                 self._disconnect()
 
+    def drop_after_fork(self) -> None:
+        """In a forked child. Close its copies of the sockets, which tells the peers nothing."""
+        self._lock = threading.RLock()  # its holder may be a thread that the child lacks
+        self._disconnect()
+
     def _disconnect(self) -> None:
         self.failure = self.failure or RuntimeError("this mesh is shut down; call gs.init() again")
         self._closed, self._relay = True, None
@@ -328,8 +333,7 @@ _open: weakref.WeakSet[PeerConnections] = weakref.WeakSet()
 def _drop_inherited() -> None:
     """A forked child, such as a data loader's worker, must not keep a dead rank's sockets open."""
     for connections in _open:
-        connections._lock = threading.RLock()  # its holder may be a thread that the child lacks
-        connections._disconnect()
+        connections.drop_after_fork()
 
 
 os.register_at_fork(after_in_child=_drop_inherited)

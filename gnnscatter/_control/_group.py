@@ -10,6 +10,8 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -83,11 +85,10 @@ class Group:
         self.rank, self.size = self.ranks.index(connections.rank), len(self.ranks)
         self.peers = [rank for rank in self.ranks if rank != connections.rank]
         self._rounds, self._json_rounds = Rounds(connections, grid.steps[name]), 0
-        self.host_headers: HeaderChannel | None = None  # set by `share_headers`
-        self.header_channel: object = None  # has no effect
+        self.host_headers: HeaderChannel | None = None  # if any of its ranks share a host
         # Called with the operation's name before each header is compared. It may end the job.
         self.before_check: Callable[[str], None] | None = None
-        self.waiter = TransferWaiter(connections, process_group)
+        self.waiter = TransferWaiter(connections, process_group, self.ranks)
         self.calls = 0
         self.flags = 0  # the OR of what all ranks passed to the last `check_collective`
         self.op = "init"
@@ -148,11 +149,45 @@ class Group:
             return rows
         out = rows.new_empty(sum(receives), *rows.shape[1:])
         count_sent(0, (len(rows) - sends[self.rank]) * rows.nbytes // max(len(rows), 1))
-        work = dist.all_to_all_single(
-            out, rows.contiguous(), list(receives), list(sends), self.process_group, async_op=True
+        return self.start_all_to_all(out, rows.contiguous(), sends, receives)()
+
+    def start_all_to_all(
+        self, out: Tensor, rows: Tensor, sends: Sequence[int], receives: Sequence[int]
+    ) -> Callable[[], Tensor]:
+        """Collective, after `check_collective`. Returns a function that awaits and returns `out`.
+
+        Rank r gets the next `sends[r]` of `rows`, and fills the next `receives[r]` rows of `out`.
+        Both tensors are contiguous. Two ranks with no rows for each other exchange nothing.
+        Several calls may be in flight, and be awaited in any order, or never.
+        """
+        op, row_bytes = self.op, out.itemsize * math.prod(out.shape[1:])
+        arriving, leaving = _bytes(out), _bytes(rows)
+        if self.uses_nccl(out.device):  # which skips empty parts by itself
+            splits = [n * row_bytes for n in receives], [n * row_bytes for n in sends]
+            work = dist.all_to_all_single(
+                arriving, leaving, *splits, self.process_group, async_op=True
+            )
+            held = out, rows
+
+            def join() -> Tensor:
+                self.finish(work, out.device, op)
+                return held[0]
+
+            return join
+        # gloo's own all-to-all would touch every rank. Its sends take only host memory.
+        landing = arriving if out.is_cpu else torch.empty_like(arriving, device="cpu")
+        batch = self.waiter.start(
+            op, _parts(leaving.cpu(), sends, row_bytes), _parts(landing, receives, row_bytes)
         )
-        self.finish(work, rows.device)
-        return out
+
+        def finish() -> Tensor:
+            self.waiter.wait(batch, op)
+            if landing is not arriving:
+                with torch.inference_mode():  # as `out` may have been made in that mode
+                    arriving.copy_(landing)
+            return out
+
+        return finish
 
     def finish(self, work: Any, device: torch.device, op: str | None = None) -> None:
         """Not collective. Wait, with the deadline, for a collective begun on `process_group`."""
@@ -232,6 +267,20 @@ class Group:
         )
         title = f"ranks disagree in call {self.calls} of the {self.name} group:"
         self.connections.fail(CollectiveMismatch("\n".join([title, *lines, rule])))
+
+
+def _bytes(rows: Tensor) -> Tensor:
+    """A view of contiguous rows. The backends know fewer dtypes than torch does."""
+    return rows.detach().as_strided((rows.numel(),), (1,)).view(torch.uint8)
+
+
+def _parts(data: Tensor, counts: Sequence[int], row_bytes: int) -> dict[int, Tensor]:
+    """`data` cut into `counts` rows for each rank of a group, without the empty parts."""
+    parts, end = {}, 0
+    for peer in itertools.compress(range(len(counts)), counts) if row_bytes else ():
+        start, end = end, end + counts[peer] * row_bytes
+        parts[peer] = data[start:end]
+    return parts
 
 
 class World(Group):

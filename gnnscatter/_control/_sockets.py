@@ -23,6 +23,7 @@ from typing import NamedTuple, Protocol
 HELLO = struct.Struct("<16sI?")
 _LENGTH = struct.Struct("<Q")
 _IDLE_SECONDS, _HELLO_SECONDS, _TIDY_SECONDS = 2.0, 60.0, 0.25
+_CALLERS_AT_ONCE = 16
 _UNACKNOWLEDGED, _NOT_YET_SENT = 0x5411, 0x894B  # Linux's SIOCOUTQ and SIOCOUTQNSD
 
 
@@ -193,8 +194,10 @@ class SocketNetwork:
             self._detach(channel)
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):  # until no caller is left
-            while True:
+        """A few at a time, or the callers that pile up while this rank holds the GIL, to see if it
+        is alive, would use up its file descriptors."""
+        with contextlib.suppress(OSError):  # no caller is left
+            for _ in range(_CALLERS_AT_ONCE):
                 caller = self._server.accept()[0]
                 self._attach(_Channel(None, time.monotonic() + _HELLO_SECONDS), caller)
 

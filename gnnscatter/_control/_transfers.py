@@ -1,4 +1,4 @@
-"""Waiting for gloo's sends and receives in a way that can be left.
+"""gloo's sends and receives, and a wait for them that can be left.
 
 They cannot be polled, and a wait that times out closes all of the rank's connections in the process
 group. So a thread waits for them without a limit, while the caller watches the job.
@@ -9,16 +9,18 @@ import queue
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ._connections import NAP_SECONDS, PeerConnections
 
 _FOR_EVER, _AT_ONCE = timedelta(days=3650), timedelta(milliseconds=1)
-_UNUSED_TAG = 0x6775
+_TAG, _UNUSED_TAG = 0x6774, 0x6775  # apart from gs.comm.send's, and from the user's own sends
 
 
 class Batch:
@@ -26,20 +28,23 @@ class Batch:
 
     def __init__(self, works: list[tuple[int, Any]]) -> None:
         self.works = deque(works)  # those that are not known to be over; they hold their tensors
-        self.finished = False
-        self.running = threading.Lock()  # the cheapest event there is
+        self.finished = not works
+        self.running = threading.Lock()  # released at the end; cheaper than a threading.Event
         self.running.acquire()
 
 
 class TransferWaiter:
-    """Awaits one process group's batches in the order of `add`. No method is collective.
+    """Awaits one process group's batches in the order of `add`. Only `start` is collective.
 
     The peers must post their side without waiting for a later batch. gloo moves the data whether
     or not anyone waits, so the caller may wait for batches in any order, or never.
     """
 
-    def __init__(self, connections: PeerConnections, process_group: dist.ProcessGroup) -> None:
-        self._connections, self._process_group = connections, process_group
+    def __init__(
+        self, connections: PeerConnections, process_group: dist.ProcessGroup, ranks: Sequence[int]
+    ) -> None:
+        self._connections, self._process_group, self._ranks = connections, process_group, ranks
+        self._own = ranks.index(connections.rank)
         self._queue: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._awaited: int | None = None  # the rank that the thread waits for now
@@ -47,7 +52,31 @@ class TransferWaiter:
         self._given_up: list[Batch] = []  # gloo may still write to their tensors
         self._stopping = False
 
+    def start(self, op: str, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> Batch:
+        """Collective among those named. Post tensors on the host, by the peer's rank in the group.
+
+        gloo pairs the transfers of two ranks in the order of posting, so one tag is enough.
+        """
+        group, works = self._process_group, list[tuple[int, Any]]()
+        for post, parts in (group.recv, receives), (group.send, sends):
+            for peer, part in parts.items():
+                if peer == self._own:
+                    continue
+                rank = self._ranks[peer]
+                try:
+                    works.append((rank, post([part], peer, _TAG)))
+                except RuntimeError as error:
+                    self.add(works)
+                    self._connections.explain(op, error, [rank])
+        batch = self.add(works)
+        if self._own in sends:
+            receives[self._own].copy_(sends[self._own])
+        return batch
+
     def add(self, works: list[tuple[int, Any]]) -> Batch:
+        """Take over what was posted on the process group, each with its peer's global rank."""
+        if not works:
+            return Batch(works)
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, name="gnnscatter-gloo", daemon=True)
             self._thread.start()
@@ -55,7 +84,7 @@ class TransferWaiter:
         return batch
 
     def wait(self, batch: Batch, op: str) -> None:
-        """With the job's deadline."""
+        """Block until `batch` is over, or raise as `PeerConnections.wait` does."""
 
         def missing() -> tuple[int, ...]:
             if batch.finished:

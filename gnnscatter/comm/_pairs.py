@@ -104,9 +104,8 @@ class _Transfer:
         connections = self.group.connections
         connections.wait(self.op, lambda: () if self.matched else (self.peer,))
         connections.flush(self.peer, self.op)
-        if self.works:
-            works, self.works = self.works, []
-            self.group.waiter.wait(self.group.waiter.add(works), self.op)
+        works, self.works = self.works, []
+        self.group.waiter.wait(self.group.waiter.add(works), self.op)
         self.group.transfers.discard(self)
         if "error" in self.message:
             raise reported_error(self.message)

@@ -27,9 +27,7 @@ class NvshmemSignals:
         self.patience: float | None = None  # seconds, in place of the job's timeout
         size = 8 * (2 + 2 * group.size)  # of the struct `Cells` in rma.cu
         self.address = world.allocate(size)
-        self.failed = (
-            self.address + 8
-        )  # the address of the word that says that a barrier has failed
+        self.failed = self.address + 8  # of the word that is set once a barrier has failed
         with together(group):  # so nobody signals before all have zeroed
             bytes_at(self.address, size, group.device).zero_()
             torch.cuda.current_stream(group.device).synchronize()

@@ -117,15 +117,14 @@ def _await_start(group: Group, thread: threading.Thread, outcome: list[str | Non
         states = group.all_gather_json(list(outcome))
         if any(map(any, states)):
             refuse_together(group, outcome[0] if outcome else None)
-        if not (
-            late := [rank for rank, ended in zip(group.ranks, states, strict=True) if not ended]
-        ):
+        late = [rank for rank, ended in zip(group.ranks, states, strict=True) if not ended]
+        if not late:
             return
         if time.monotonic() > deadline:
             connections.fail(
                 RankFailure(
                     f"{name_ranks(late)} did not finish starting NVSHMEM within "
-                    f" {connections.timeout:g} s; "
-                    "NVSHMEM_DEBUG=INFO shows why. If it is only slow, raise gs.init(timeout=...)."
+                    f"{connections.timeout:g} s; NVSHMEM_DEBUG=INFO shows why. If it is only "
+                    "slow, raise gs.init(timeout=...)."
                 )
             )

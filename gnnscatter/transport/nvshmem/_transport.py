@@ -82,7 +82,6 @@ class NvshmemTransport(HeapTransport):
         except BaseException:
             self._abandon()
             raise
-        group.header_channel = self._signals
 
     def start(self, route: Route, outgoing: Outgoing) -> None:
         dtype, shape, write = outgoing
@@ -113,7 +112,7 @@ class NvshmemTransport(HeapTransport):
     def close(self) -> None:
         """Finalise only if every rank does, since NVSHMEM would wait for a missing one for ever."""
         connections, orderly = self.group.connections, False
-        self.group.header_channel, self.group.op = None, "shutdown"
+        self.group.op = "shutdown"
         try:
             if not connections.broken():
                 self._drain()  # also when this rank only exits: the others await its signals

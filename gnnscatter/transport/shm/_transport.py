@@ -41,9 +41,7 @@ class ShmTransport(HeapTransport):
             raise
         front = mmap.mmap(self._file, self._front)
         address = torch.frombuffer(front, dtype=torch.uint8).data_ptr()
-        group.header_channel = self._signals = ShmSignals(
-            group, memoryview(front).cast("q"), address, spin
-        )
+        self._signals = ShmSignals(group, memoryview(front).cast("q"), address, spin)
         self._windows = torch.empty(group.size, 0, dtype=torch.uint8)
         self._inbox = self._windows
         self._exchanges = 0
@@ -66,7 +64,6 @@ class ShmTransport(HeapTransport):
         self._signals.meet(ROWS, self._exchanges, 0, 0, 0, True, self.group.op)
 
     def close(self) -> None:
-        self.group.header_channel = None
         self._layouts.clear()
         del self._windows, self._inbox, self._signals
         os.close(self._file)

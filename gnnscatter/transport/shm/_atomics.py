@@ -1,4 +1,4 @@
-"""The compiled half of `SharedCounters`: release stores, acquire loads, and a futex to sleep on.
+"""The compiled half of `ShmSignals`: release stores, acquire loads, and a futex to sleep on.
 
 Importing this imports Numba, which is slow.
 """
@@ -6,7 +6,7 @@ Importing this imports Numba, which is slow.
 from numba import types
 from numba.extending import register_jitable
 
-from .._kernels.cpu import compiled, load_acquire, pause, pointer, store_release
+from ..._kernels.cpu import compiled, load_acquire, pause, pointer, store_release
 
 _FUTEX_WAIT, _FUTEX_WAKE, _EVERYONE = 0, 1, 2**31 - 1
 _syscall = types.ExternalFunction("syscall", types.int64(*[types.int64] * 5))

@@ -1,4 +1,7 @@
-"""Comparing headers through shared memory within a host, and over sockets only between hosts."""
+"""Comparing headers through shared memory within a host, and over sockets only between hosts.
+
+This serves every transport, and has a file of its own, apart from the heap of the `shm` transport.
+"""
 
 from __future__ import annotations
 
@@ -8,17 +11,14 @@ import mmap
 import os
 import secrets
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from ._counters import FIRST_CELL, FUTEX, SECOND_CELL, SLOT_BYTES, SharedCounters
-from ._group import Group
-from ._rounds import Rounds
-from ._schedule import split_by_host, steps_among
+from ..._control import Group, Rounds, split_by_host, steps_among
+from ._signals import FUTEX, HEADER, SLOT_BYTES, VERDICT, ShmSignals
 
 _FOLDER = "/dev/shm"
 _SETTING = "GNNSCATTER_HEADERS"
-_HEADER, _VERDICT = FIRST_CELL, SECOND_CELL
 
 
 def shared_memory_id() -> str | None:
@@ -37,6 +37,7 @@ class HostHeaders:
 
     On one host, every rank reads every other's header. On several, the first rank of each host
     does that, reduces with the other hosts' first ranks, and posts the verdict for its host.
+    `memory` is None for a rank that is alone on its host.
     """
 
     def __init__(
@@ -47,41 +48,36 @@ class HostHeaders:
         self._between_hosts: Rounds | None = None
         if connections.rank in leaders:
             self._between_hosts = Rounds(connections, steps_among(leaders, connections.rank))
-        self._counters: SharedCounters | None = None
+        self._signals: ShmSignals | None = None
         if memory is not None:
             local = next(local for local in hosts if connections.rank in local)
             address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
             self._words = memoryview(memory).cast("q")
-            self._counters = SharedCounters(
-                local, connections.rank, self._words, address, spin, self._wait
-            )
+            self._signals = ShmSignals(group, self._words, address, spin, local)
 
     def compare(self, call: int, digest: int, origin: int, flags: int, op: str) -> int:
-        counters = self._counters
-        if counters is not None:
+        """Collective. See `HeaderChannel`."""
+        signals = self._signals
+        if signals is not None:
             if self._one_host:
-                return counters.collect(_HEADER, call, digest, origin, flags, True, op)
+                return signals.meet(HEADER, call, digest, origin, flags, True, op)
             if self._between_hosts is None:
-                counters.post(_HEADER, call, digest, origin, flags)
-                return counters.collect(_VERDICT, call, 0, 0, 0, False, op, ranks=1)
-            flags = counters.collect(_HEADER, call, digest, origin, flags, True, op)
+                signals.post(HEADER, call, digest, origin, flags)
+                return signals.meet(VERDICT, call, 0, 0, 0, False, op, first=1)
+            flags = signals.meet(HEADER, call, digest, origin, flags, True, op)
         assert self._between_hosts is not None
         within = self._group.current_round()
         flags = self._between_hosts.reduce_headers(within, op, call, digest, origin, flags)
-        if counters is not None:
-            counters.post(_VERDICT, call, flags=flags)
+        if signals is not None:
+            signals.post(VERDICT, call, flags=flags)
         return flags
 
     def close(self) -> None:
+        """Not collective."""
         if self._memory is not None:
-            self._counters = None
+            self._signals = None
             self._words.release()
             self._memory.close()
-
-    def _wait(
-        self, op: str, missing: Callable[[], Collection[int]], nap: Callable[[], object]
-    ) -> None:
-        self._group.connections.wait(op, missing, nap, within=self._group.current_round())
 
 
 def share_headers(group: Group, ids: Sequence[str | None], spin: bool) -> None:
@@ -98,6 +94,7 @@ def share_headers(group: Group, ids: Sequence[str | None], spin: bool) -> None:
     with contextlib.ExitStack() as cleanup:
         file, headers = None, None
         try:
+            # A host's first rank makes the file; after a barrier, the others open it.
             for turn, create in (rank == local[0], os.O_CREAT | os.O_EXCL), (rank != local[0], 0):
                 if turn and len(local) > 1:
                     with contextlib.suppress(OSError):
