@@ -115,7 +115,7 @@ def raw_cuda_stream(device: torch.device) -> int:
 # The compiler. Importing dynamo takes seconds, so nothing here does that for an eager program.
 
 #: `torch.compiler.disable`, without the import.
-not_compiled: Callable[[_F], _F] = torch._disable_dynamo
+not_compiled: Callable[[_F], _F] = torch._disable_dynamo  # type: ignore[assignment]
 
 
 def skip_frame(function: _F, callees: bool) -> _F:

@@ -28,7 +28,7 @@ def cases(mesh):
     """With three ranks or more, the last one has no nodes and no edges."""
     ranks, rank = mesh.graph_size, mesh.graph_rank
     owners = torch.arange(NODES) % (ranks - (ranks > 2))
-    src, dst = edges = torch.randint(NODES, (2, EDGES))
+    src, _ = edges = torch.randint(NODES, (2, EDGES))
     weight = torch.rand(EDGES, dtype=torch.float64)
     graph = gs.DistGraph.from_global(edges, NODES, weight, partitioner=owners)
     x, rows = (torch.randn(n, WIDTH, dtype=torch.float64) for n in (NODES, EDGES))

@@ -36,8 +36,9 @@ def operations(mesh, backend, names):
     for name in names or table:
         case, results = table[name], []
         factors = torch.randn_like(case.theirs(case.whole))
+        own_factors = case.output_part(factors)
 
-        def ours(x, case=case, factors=case.output_part(factors)):
+        def ours(x, case=case, factors=own_factors):
             return gs.mean_loss(case.ours(x).sin() * factors)
 
         x, whole = (t.clone().requires_grad_() for t in (case.input_part(case.whole), case.whole))

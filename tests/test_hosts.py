@@ -7,7 +7,8 @@ import time
 
 import pytest
 import torch
-from fresh import Host, Job, Torchrun, enter, wait_for
+from fresh import Host, Job, Torchrun, all_are_here, enter, wait_for
+from gnnscatter_apps.bench._packets import packets_of
 from test_checkpoint_train import (
     assert_resumed_exactly,
     held_until_the_kill,
@@ -16,6 +17,7 @@ from test_checkpoint_train import (
 )
 
 import gnnscatter as gs
+from gnnscatter._control import header
 
 ADDRESSES = "192.0.2.1", "192.0.2.2"
 NETWORK = {"MASTER_ADDR": ADDRESSES[0], "GLOO_SOCKET_IFNAME": "cable"}
@@ -63,6 +65,32 @@ def test_auto_takes_shm_only_where_memory_is_shared(hosts):
         assert job.results() == [["shm", "torch"]] * 4
 
 
+def _headers(mesh):
+    """Ranks 0 and 3 are the first on their hosts."""
+    group = mesh._job.graph
+    packets = packets_of(lambda: [gs.comm.barrier() for _ in range(50)])
+    group.check_collective(header("flags"), flags=1 << mesh.rank)
+    assert group.flags == 0b11111
+    with pytest.raises(TypeError, match=r"on rank 4"):
+        gs.comm.all_reduce("text" if mesh.rank == 4 else torch.ones(1))
+    with pytest.raises(gs.CollectiveMismatch, match=r"\n  rank 2: barrier"):
+        gs.comm.barrier() if mesh.rank == 2 else gs.comm.all_reduce(torch.ones(1))
+    gs.shutdown()
+    mesh = gs.init(device="cpu")
+    all_are_here()
+    mesh._job.graph.connections.timeout = 1
+    if mesh.rank != 4:
+        with pytest.raises(gs.RankFailure, match=r"^rank 4 did not arrive at barrier"):
+            gs.comm.barrier()
+    all_are_here()
+    return packets >= 50
+
+
+def test_only_one_rank_of_each_host_sends_headers(hosts):
+    with job_on(hosts, _headers, 5) as job:
+        assert job.results() == [True, False, False, True, False]
+
+
 def _until_cut(mesh, folder):
     x, plan = torch.ones(4096, 64), gs.Plan(torch.arange(8192), gs.Partition([4096] * 2))
     gs.dist_gather(x, plan)
@@ -90,6 +118,7 @@ def torchrun_on(hosts, node, options, arguments, **environment):
     return Torchrun(f"--nnodes 2 {options}", arguments, hosts[node].prefix, NETWORK | environment)
 
 
+@pytest.mark.slow
 def test_the_benchmark_on_two_hosts(hosts, tmp_path):
     options = f"--master-addr {ADDRESSES[0]} --node-rank"
     arguments = ["bench", "gcn", "--num-vertices", 300, "--num-features", 16, "--num-epochs", 2]
@@ -103,6 +132,7 @@ def test_the_benchmark_on_two_hosts(hosts, tmp_path):
     assert (result["ranks"], result["backend"]) == (2, "torch")
 
 
+@pytest.mark.slow
 def test_training_on_two_hosts_survives_a_killed_rank(hosts, pool, tmp_path):
     """Only the killed rank's host need count a restart, so the hosts may disagree on that."""
     options = f"--max-restarts 2 --rdzv-backend c10d --rdzv-id job --rdzv-endpoint {ADDRESSES[0]}"

@@ -1,18 +1,25 @@
-"""Internal: how ranks agree on each call, and learn that one of them has failed."""
+"""Internal: how ranks check each call, and learn that one of them has failed."""
 
 from ._connect import connect, gather_objects, joining, network, unused_store
-from ._connections import NAP_SECONDS, PeerConnections, name_ranks
+from ._connections import NAP_SECONDS, PeerConnections
 from ._group import INPUT_ERRORS, Group, Header, World, header, report_error, reported_error
+from ._news import name_ranks
 from ._profile import Profile, Record, count_sent, count_wait, operation
+from ._rounds import Rounds
+from ._schedule import Grid, split_by_host, steps_among
+from ._sockets import Loss
 
 __all__ = [
     "INPUT_ERRORS",
     "NAP_SECONDS",
+    "Grid",
     "Group",
     "Header",
+    "Loss",
     "PeerConnections",
     "Profile",
     "Record",
+    "Rounds",
     "World",
     "connect",
     "count_sent",
@@ -25,5 +32,7 @@ __all__ = [
     "operation",
     "report_error",
     "reported_error",
+    "split_by_host",
+    "steps_among",
     "unused_store",
 ]

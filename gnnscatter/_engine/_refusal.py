@@ -60,7 +60,8 @@ def _refuse_while_tracing(kind: type, args: tuple, axis: str, token: Tensor) -> 
     try:
         current_job().groups[axis].refuse(kind(*args))
     except (*INPUT_ERRORS, RuntimeError) as error:
-        raise _passed_by_dynamo(type(error))(*error.args) from None
+        kind = type(error)
+        raise _passed_by_dynamo(kind)(*error.args) from None
 
 
 @functools.cache

@@ -126,10 +126,8 @@ class _EdgeExtreme(Op):
 
     def _ties(self, ctx: Any) -> tuple[list[Any], Tensor]:
         """What marks the chosen messages, and how many of them each result has."""
-        ties, (graph, _, sizes) = (
-            [t if t is None else t.detach() for t in ctx.saved_tensors],
-            ctx.args,
-        )
+        ties: list[Any] = [t if t is None else t.detach() for t in ctx.saved_tensors]
+        graph, _, sizes = ctx.args
         count = edge_sum(torch.ones_like(ties[0]), None, None, *ties, graph, G, sizes)
         return ties, count.clamp(min=1)
 

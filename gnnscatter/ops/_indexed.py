@@ -13,6 +13,7 @@ from .._engine import (
     Call,
     Plan,
     Planned,
+    can_fetch,
     check_plan_job,
     gather,
     is_direct,
@@ -72,7 +73,7 @@ def dist_gather(
         refuse(error)
     if plan is None:
         assert isinstance(index, Tensor)
-        if is_direct(rows, index) and index.dim() == 1 and current_job().transports.transport.fetch:
+        if is_direct(rows, index) and index.dim() == 1 and can_fetch(current_job()):
             sizes, entries = shared_sizes(rows.shape[dim], index)
             y = rows_back(fetch(rows_first(rows, dim), index, sizes, out_of_range), dim)
             result = rewrap(x, y, entries, dim)

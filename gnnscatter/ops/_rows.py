@@ -35,7 +35,8 @@ def local_rows(
     if isinstance(x, DistTensor):
         if dim != 0 and check_dim(name, x.local, dim) != x.dim:
             raise ValueError(f"{name} is partitioned along {x.dim}, but dim is {dim}; omit dim")
-        x, dim = x.local, x.dim
+        dim = x.dim
+        x = x.local
     tensor = check_tensor(name, x, current_job().device, dual=True)
     if tensor.dtype not in ACCUMULATOR and tensor.dtype not in _NARROW_INTEGERS:
         raise TypeError(

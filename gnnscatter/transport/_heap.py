@@ -142,9 +142,10 @@ class HeapTransport(Backend):
         units = self.capacity // _ALIGNMENT
         sizes = [need * units // sum(needs) * _ALIGNMENT for need in needs]
         self._needs, self._offsets = needs, list(accumulate(sizes, initial=0))
-        for key, buffers in in_use:  # the next run of any of them may be a CUDA graph's capture
+        # The next run of any of them may be a CUDA graph's capture.
+        for (route, dtype, shape), buffers in in_use:
             for slot in range(self.standing_slots):
-                buffers[1 << slot] = self.lay_out(*key, self._offsets[slot])
+                buffers[1 << slot] = self.lay_out(route, dtype, shape, self._offsets[slot])
 
     def _grow(self, size: int) -> None:
         """Collective. To at least `size` bytes, with headroom if there is space."""

@@ -1,9 +1,7 @@
-"""The transport on torch.distributed: one all-to-all per exchange, on gloo or NCCL."""
+"""The transport on torch.distributed, which touches only the peers that it has rows for."""
 
-from typing import Any
+from collections.abc import Callable
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .._kernels import kernels_for
@@ -11,7 +9,13 @@ from ._interface import Outgoing, Route, Transport
 
 
 class TorchTransport(Transport):
-    _flight: tuple[Any, Tensor, Tensor]
+    """One `Group.start_all_to_all` per exchange, on gloo or NCCL.
+
+    Several instances on one group may have an exchange in flight each. All ranks start them in the
+    same order, and each waits for them in any order, or never.
+    """
+
+    _finish: Callable[[], Tensor]
 
     def start(self, route: Route, outgoing: Outgoing) -> None:
         dtype, shape, write = outgoing
@@ -19,19 +23,9 @@ class TorchTransport(Transport):
         outbox = kernels_for(device).empty((route.outbox_rows, *shape), dtype, device)
         inbox = kernels_for(device).empty((route.inbox_rows, *shape), dtype, device)
         write(outbox, 0)
-        size = dtype.itemsize * torch.Size(shape).numel()
-        work = dist.all_to_all_single(  # as bytes: the backends know fewer dtypes than we do
-            inbox.view(-1).view(torch.uint8),
-            outbox.view(-1).view(torch.uint8),
-            [rows * size for rows in route.receives],
-            [rows * size for rows in route.sends],
-            self.group.process_group,
-            async_op=True,
-        )
-        self._flight = work, inbox, outbox
+        self._finish = self.group.start_all_to_all(inbox, outbox, route.sends, route.receives)
 
     def wait(self) -> Tensor:
-        work, inbox, _outbox = self._flight
-        del self._flight
-        self.group.finish(work, inbox.device)
-        return inbox
+        finish = self._finish
+        del self._finish
+        return finish()

@@ -88,7 +88,6 @@ class NvshmemTransport(HeapTransport):
         except BaseException:
             self._abandon()
             raise
-        group.header_channel = self._signals
 
     def start(self, transfer: Transfer, x: Tensor, busy: int) -> tuple[Tensor, torch.cuda.Event]:
         capturing = torch.cuda.is_current_stream_capturing()
@@ -123,7 +122,7 @@ class NvshmemTransport(HeapTransport):
     def close(self) -> None:
         """Finalise only if every rank does, since NVSHMEM would wait for a missing one for ever."""
         connections, orderly = self.group.connections, False
-        self.group.header_channel, self.group.op = None, "shutdown"
+        self.group.op = "shutdown"
         try:
             if not connections.broken():
                 self._drain()  # also when this rank only exits: the others await its signals

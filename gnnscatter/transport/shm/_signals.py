@@ -1,104 +1,86 @@
-"""Counters in shared memory: release stores, acquire loads, and a futex to sleep on."""
+"""Counters in shared memory, by which the ranks of a host wait for each other."""
 
 import platform
 import time
-
-from numba import types
-from numba.extending import register_jitable
+from collections.abc import Sequence
 
 from ..._control import NAP_SECONDS, Group, count_wait
-from ..._kernels.cpu import compiled, load_acquire, pause, pointer, store_release
 
+#: The number of the system call, or 0 on a processor that is not supported.
 FUTEX = {"x86_64": 202, "aarch64": 98, "ppc64le": 221}.get(platform.machine(), 0)
-_FUTEX_WAIT, _FUTEX_WAKE, _EVERYONE = 0, 1, 2**31 - 1
-_syscall = types.ExternalFunction("syscall", types.int64(*[types.int64] * 5))
-
-# A rank's slot holds two cells, HEADERS and ROWS. A cell is a counter followed by two triples of
-# words that alternate, since a rank can be one round ahead of the slowest reader. The slot's last
-# two words are the timespec of a nap.
-SLOT_BYTES, HEADERS, ROWS, _NAP = 256, 0, 128, 240
+#: A rank's slot holds two cells, each a counter and a header, and ends with the timespec of a nap.
+SLOT_BYTES, _NAP = 256, 240
+#: Where a cell begins in a slot. The headers' file uses the first two, and a heap's file the last.
+HEADER, VERDICT, ROWS = 0, 128, 0
 _SPINS = 20_000  # some hundred microseconds, a few times the cost of being woken
-_LATE, _DIFFERENT = -1, -2
-
-
-@register_jitable
-def _words(cell: int, count: int) -> int:
-    return cell + 8 + 24 * (count & 1)
-
-
-def _meet(
-    cells: int, ranks: int, rank: int, count: int, digest: int,
-    origin: int, flags: int, post: int, spins: int, futex: int,
-) -> int:  # fmt: skip
-    """Post `count` if asked to, then look `spins` times for everyone else's."""
-    if post:
-        mine = cells + rank * SLOT_BYTES
-        words = pointer(_words(mine, count), "int64")
-        words[0], words[1], words[2] = digest, origin, flags
-        store_release(mine, count)
-        _syscall(futex, mine, _FUTEX_WAKE, _EVERYONE, 0)
-    verdict = 0
-    for peer in range(ranks):
-        cell = cells + peer * SLOT_BYTES
-        while load_acquire(cell) < count:
-            pause()
-            spins -= 1
-            if spins < 0:
-                return _LATE
-        words = pointer(_words(cell, count), "int64")
-        if words[0] != digest or words[1] != origin:
-            verdict = _DIFFERENT
-        elif verdict >= 0:
-            verdict |= words[2]
-    return verdict
-
-
-def _sleep(cell: int, count: int, timespec: int, futex: int) -> None:
-    seen = load_acquire(cell)
-    if seen < count:
-        _syscall(futex, cell, _FUTEX_WAIT, seen & 0xFFFFFFFF, timespec)
+_LATE = -2  # from `post_and_collect`
 
 
 class ShmSignals:
-    """A slot per rank, in `words`: zeroed shared memory, as an int64 array."""
+    """A slot per rank in `words`, which is zeroed shared memory at `address`, as int64.
 
-    def __init__(self, group: Group, words: memoryview, address: int, spin: bool) -> None:
-        self._group, self._words, self._address = group, words, address
+    Args:
+        spin: each rank has a core of its own, and so polls for a moment before it sleeps.
+        ranks: the global ranks that have slots. Default: all of the group's.
+    """
+
+    def __init__(
+        self, group: Group, words: memoryview, address: int, spin: bool, ranks: Sequence[int] = ()
+    ) -> None:
+        from ._atomics import post_and_collect, sleep
+
+        self._group, self._ranks = group, ranks or group.ranks
+        self._index, self._size = self._ranks.index(group.connections.rank), len(self._ranks)
+        self._words, self._address = words, address
         self._spins = _SPINS if spin else 0
-        self._meet, self._sleep = compiled(_meet), compiled(_sleep)
-        self._nap = group.rank * SLOT_BYTES + _NAP
+        self._post_and_collect, self._sleep = post_and_collect, sleep
+        self._nap = self._index * SLOT_BYTES + _NAP
         words[self._nap // 8 + 1] = int(NAP_SECONDS * 1e9)
 
-    def compare(self, call: int, digest: int, origin: int, flags: int, op: str) -> int | None:
-        return self.meet(HEADERS, call, digest, origin, flags, True, op)
-
-    def post(self, cell: int, count: int) -> None:
-        group = self._group
-        self._meet(self._address + cell, 0, group.rank, count, 0, 0, 0, 1, 0, FUTEX)
+    def post(self, cell: int, count: int, digest: int = 0, origin: int = 0, flags: int = 0) -> None:
+        """Not collective. Set this rank's counter, after all its earlier writes."""
+        self._post_and_collect(
+            self._address + cell, SLOT_BYTES, 0, self._index, count, digest, origin, flags, 0, FUTEX
+        )
 
     def meet(
-        self, cell: int, count: int, digest: int, origin: int, flags: int, post: bool, op: str
-    ) -> int | None:
-        """Wait until every rank's counter reaches `count`. Returns as `compare` does."""
-        group, began = self._group, time.perf_counter()
-        args = (self._address + cell, group.size, group.rank, count, digest, origin, flags)
-        verdict = self._meet(*args, post, self._spins, FUTEX)
-        count_wait(time.perf_counter() - began)
-        if verdict == _LATE:
-            self._wait(cell, count, op)
-            verdict = self._meet(*args, 0, 0, FUTEX)
-        return None if verdict == _DIFFERENT else verdict
+        self,
+        cell: int,
+        count: int,
+        digest: int,
+        origin: int,
+        flags: int,
+        post: bool,
+        op: str,
+        first: int = 0,
+    ) -> int:
+        """Collective. `post` if asked to, and wait until the counters of all ranks reach `count`.
 
-    def _wait(self, cell: int, count: int, op: str) -> None:
-        ranks = self._group.ranks
-        counters = self._words[cell // 8 :: SLOT_BYTES // 8]
+        Returns the OR of their flags, or DIFFERENT if a digest or an origin is not this rank's.
+        With `first`, only that many of the first ranks count.
+        """
+        began, cells, size = time.perf_counter(), self._address + cell, first or self._size
+        merged = self._post_and_collect(
+            cells, SLOT_BYTES, size, self._index if post else -1, count,
+            digest, origin, flags, self._spins, FUTEX,
+        )  # fmt: skip
+        count_wait(time.perf_counter() - began)
+        if merged == _LATE:
+            self._sleep_until(cell, count, self._ranks[:size], op)
+            merged = self._post_and_collect(
+                cells, SLOT_BYTES, size, -1, count, digest, origin, flags, 0, FUTEX
+            )
+        return merged
+
+    def _sleep_until(self, cell: int, count: int, ranks: Sequence[int], op: str) -> None:
+        words, start, stride = self._words, cell // 8, SLOT_BYTES // 8
 
         def missing() -> list[int]:
-            return [rank for peer, rank in enumerate(ranks) if counters[peer] < count]
+            return [rank for i, rank in enumerate(ranks) if words[start + i * stride] < count]
 
         def nap() -> None:
             for rank in missing()[:1]:
                 counter = self._address + cell + ranks.index(rank) * SLOT_BYTES
                 self._sleep(counter, count, self._address + self._nap, FUTEX)
 
-        self._group.connections.wait(op, missing, nap)
+        self._group.connections.wait(op, missing, nap, within=self._group.current_round())

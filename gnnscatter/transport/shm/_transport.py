@@ -42,9 +42,7 @@ class ShmTransport(HeapTransport):
             raise
         front = mmap.mmap(self._file, self._front)
         address = torch.frombuffer(front, dtype=torch.uint8).data_ptr()
-        group.header_channel = self._signals = ShmSignals(
-            group, memoryview(front).cast("q"), address, spin
-        )
+        self._signals = ShmSignals(group, memoryview(front).cast("q"), address, spin)
         self._windows = torch.empty(group.size, 0, dtype=torch.uint8)
         self._signalled = 0  # how often this rank has signalled, which all ranks do in step
 
@@ -63,7 +61,6 @@ class ShmTransport(HeapTransport):
         return inbox
 
     def close(self) -> None:
-        self.group.header_channel = None
         self.forget_buffers()
         del self._windows, self._signals
         os.close(self._file)
