@@ -2,11 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 READY_CUDA := .venv/ready-cuda
+OLDEST := .venv/oldest
+# Each worker has its own pools of ranks, so a file stays on one.
+PYTEST := pytest -n 2 --dist loadfile
 ON_THE_CARD := $(patsubst %,tests/test_%.py,bad_input cases checkpoint comm gcn graph layers \
 	layers_batch_norm layers_dropout moe odd_tensors ops pyg_layers pyg_models pyg_reuse pyg_torch \
 	sharded softmax torch_features traffic)
 
-.PHONY: setup bench test test-all lint
+.PHONY: setup bench test test-all test-card test-oldest lint
 
 setup: $(READY)
 
@@ -20,6 +23,13 @@ $(READY_CUDA): ci/requirements-cuda.txt | $(READY)
 	$(BIN)/pip install --quiet --no-deps -r $<
 	touch $@
 
+$(OLDEST)/ready: pyproject.toml setup.py ci/requirements.txt ci/requirements-oldest.txt
+	$(PYTHON) -m venv $(OLDEST)
+	grep -v -e ^torch== -e ^setuptools== ci/requirements.txt > $(OLDEST)/requirements.txt
+	$(OLDEST)/bin/pip install --quiet -r ci/requirements-oldest.txt -r $(OLDEST)/requirements.txt
+	$(OLDEST)/bin/pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
 bench: $(READY)
 	$(BIN)/gnnscatter bench gcn --ranks 2
 
@@ -27,10 +37,19 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python ci/check_layout.py
 
 test: lint $(READY_CUDA)
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/$(PYTEST) -m "not slow"
 
 test-all: lint $(READY_CUDA)
-	$(BIN)/pytest
-	GNNSCATTER_TEST_DEVICE=emulated GNNSCATTER_TEST_BACKENDS=nvshmem $(BIN)/pytest $(ON_THE_CARD)
+	$(BIN)/$(PYTEST)
+	$(MAKE) test-card test-oldest
+
+test-card: $(READY_CUDA)
+	GNNSCATTER_TEST_DEVICE=emulated GNNSCATTER_TEST_BACKENDS=nvshmem $(BIN)/$(PYTEST) $(ON_THE_CARD)
+
+# The emulator is built on the pinned torch's C++ interface, so its tests are left out.
+test-oldest: $(OLDEST)/ready
+	$(OLDEST)/bin/$(PYTEST) tests/test_compat.py tests/test_compile.py tests/test_func.py
+	$(OLDEST)/bin/$(PYTEST) -m "not slow" $(addprefix --ignore-glob=*/test_,compat* compile* func* cuda_* emulator*)

@@ -17,6 +17,8 @@ from .ops import dist_aggregate, dist_gather, dist_scatter, dist_softmax
 from .partition import Partition
 from .tensor import DistTensor
 
+__version__ = "0.1.0"
+
 __all__ = [
     "CollectiveMismatch",
     "DataParallel",

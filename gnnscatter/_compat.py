@@ -1,9 +1,10 @@
-"""Every private API of torch that gnnscatter uses. tests/test_compat.py has a test for each.
+"""Every private API of torch and PyG that gnnscatter uses, each tested in tests/test_compat.py.
 
-When a new torch breaks one of them, this is the only file to change.
+When a new release breaks one of them, this is the only file to change.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import CheckpointPolicy
 
 __all__ = ["tree_leaves", "tree_map_only"]
 
@@ -136,6 +138,20 @@ def mark_rows_dynamic(tensor: Tensor) -> None:
     tensor._has_dynamo_dim_marking = True  # type: ignore[attr-defined]
 
 
+@contextlib.contextmanager
+def never_recomputed() -> Iterator[None]:
+    """If the block is being traced, the backward gets its results saved, even in `checkpoint`."""
+    mode = _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY)
+    nodes = () if mode is None else mode.tracer.graph.nodes
+    before = len(nodes)
+    yield
+    for node in itertools.islice(reversed(nodes), len(nodes) - before):
+        if isinstance(node.meta.get("val"), Tensor):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        else:  # a tuple of results, which cannot be saved as such
+            node.meta.pop("recompute", None)
+
+
 def while_tracing(function: Callable[..., None], *values: Any) -> None:
     """In code that dynamo is tracing: run `function(*values)` for real, now.
 
@@ -203,3 +219,14 @@ def grouped_nccl_backends(groups: list[Any]) -> Iterator[list[Any]]:
     backends[0]._group_start()
     yield backends
     backends[0]._group_end()
+
+
+# PyG.
+
+#: The attributes in which PyG's layers keep what `cached=True` asks them to.
+PYG_CACHES = frozenset({"_cached_edge_index", "_cached_x", "_cached_h"})
+
+
+def pyg_store_type(store: Any) -> Any:
+    """The node type or edge type of one of a HeteroData's `stores`, else None."""
+    return store._key

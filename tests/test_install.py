@@ -77,5 +77,5 @@ def test_the_custom_layer_pages_script(tmp_path):
 
 def test_the_api_page_names_everything_public():
     page = (ROOT / "docs/api.md").read_text()
-    for module in (gs, gs.nn, gs.comm, gs.io, gs.testing, gs.transport):
+    for module in (gs, gs.nn, gs.ops, gs.comm, gs.io, gs.testing, gs.transport):
         assert [name for name in module.__all__ if not re.search(rf"\b{name}\b", page)] == []

@@ -11,6 +11,7 @@ body in one of three ways:
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -105,12 +106,15 @@ class Op:
         operator = getattr(torch.ops.gnnscatter, name).default
 
         def autograd(keys: Any, *given: Any) -> Any:
-            result = _compat.redispatch_below_autograd(operator, keys, given)
             call, args = unpack(given)
+            # Each rank's compiler would choose by its own sizes which exchanges to repeat.
+            ordered = call is not None and call.order is not None
+            with _compat.never_recomputed() if ordered else contextlib.nullcontext():
+                result = _compat.redispatch_below_autograd(operator, keys, given)
             rows, last = args[: self.rows], ()
             if not rows or not (_needs_gradient(rows) or _compat.in_forward_mode()):
                 return result
-            if call is not None and call.order is not None:
+            if ordered:
                 result, last = _without_number(result), result[-1:]
                 call = call._replace(origin=last[0], backward_order=_order.for_backward(call.order))
             elif call is not None:

@@ -54,7 +54,7 @@ def refuse(error: Exception, axis: str = "graph") -> NoReturn:
     current_job().groups[axis].refuse(error)
 
 
-def _refuse_while_tracing(kind: type, args: tuple, axis: str, token: Tensor) -> None:
+def _refuse_while_tracing(kind: Any, args: tuple, axis: str, token: Tensor) -> None:
     """Nothing of the traced function has run here, so the others are at its first collective."""
     axis = FIRST_AXIS.get(token.fake_mode, axis)  # type: ignore[attr-defined]
     try:
@@ -65,7 +65,7 @@ def _refuse_while_tracing(kind: type, args: tuple, axis: str, token: Tensor) -> 
 
 
 @functools.cache
-def _passed_by_dynamo(kind: type) -> type:
+def _passed_by_dynamo(kind: Any) -> type:
     def reduce(error: Exception) -> tuple:  # pickled as the plain kind
         return kind, error.args
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._compat import pyg_store_type
 from .._control import header
 from .._engine import routing_of
 from .._job import current_job
@@ -68,7 +69,7 @@ def mapped(value: Any, fn: Callable[[Any, tuple], Any], path: tuple = ()) -> Any
         value = copy.copy(value)
         for store in value.stores:
             for name, item in list(store.items()):
-                store[name] = mapped(item, fn, (name, *filter(None, [store._key])))
+                store[name] = mapped(item, fn, (name, *filter(None, [pyg_store_type(store)])))
         return value
     if isinstance(value, dict):
         value = copy.copy(value)

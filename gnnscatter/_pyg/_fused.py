@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._compat import version
+from .._compat import PYG_CACHES, version
 from .._engine import Plan
 from ..graph import DistGraph
 from ..nn import propagate as gcn_propagate
@@ -64,7 +64,7 @@ def gcn_forward(call: Override, x: Any, edge_index: Any, edge_weight: Any = None
         or not isinstance(x, RowShardedTensor)
         or x.axis != x.dim() - 2
         or (layer.flow, layer.node_dim, _reduction(layer)) != ("source_to_target", -2, "sum")
-        or layer._cached_edge_index is not None
+        or any(getattr(layer, cache, None) is not None for cache in PYG_CACHES)
         or (layer.cached and edge_weight is not None)  # PyG would keep the first call's weights
         or (edge_weight is None and graph.edge_weight is not None)
         or (edge_weight is not None and (edge_weight.dim(), edge_weight.dtype) != (1, x.dtype))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import tree_map_only
+from .._compat import PYG_CACHES, tree_map_only
 from ..comm import all_reduce
 from ..graph import DistGraph
 from ..nn import BatchNorm, Dropout, MoE, batch_norm
@@ -39,7 +39,6 @@ REFUSED = {
     "PANConv": "builds powers of the adjacency matrix",
     "WLConv": "numbers colours in the order of all nodes",
 }
-_CACHES = {"_cached_edge_index", "_cached_x", "_cached_h"}
 
 
 class Override:
@@ -84,7 +83,7 @@ def override_layer(layer: nn.Module) -> None:
 
     if isinstance(layer, pyg.MessagePassing) and "propagate" not in vars(layer):
         Override(layer, "propagate", propagate)
-        for name in _CACHES & vars(layer).keys():  # they hold the whole graph of earlier calls
+        for name in PYG_CACHES & vars(layer).keys():  # they hold the whole graph of earlier calls
             setattr(layer, name, None)
     if "forward" in vars(layer):
         return

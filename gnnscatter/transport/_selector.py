@@ -1,5 +1,6 @@
 """Choosing a graph group's transport."""
 
+import logging
 import warnings
 
 from .._control import Group
@@ -9,6 +10,8 @@ from ._pending import PendingExchanges
 from ._registry import REGISTERED
 from ._requirements import lacks_kernels
 from ._streams import StreamOrder
+
+_log = logging.getLogger("gnnscatter.backend")
 
 
 class TransportSelector:
@@ -43,6 +46,13 @@ class TransportSelector:
                 self.backend, self.transport = "shm", ShmTransport(group, pending, spin)
             except Unavailable as reason:
                 self.fall_back(reason, expected=not one_host)
+        _log.info(
+            "rank %d on %s moves rows by %s, and headers by %s",
+            group.connections.rank,
+            group.device,
+            self.backend,
+            "sockets" if group.host_headers is None else "shared memory within a host",
+        )
 
     def close(self) -> None:
         try:
@@ -58,6 +68,7 @@ class TransportSelector:
         self.pending.end_all()
         self._retired.append(self.transport)  # it is closed when the job ends
         self.backend, self.transport = "torch", TorchBackend(self.group)
+        _log.info("rank %d falls back to torch because %s", self.group.connections.rank, reason)
         if not expected and self.group.rank == 0:
             warnings.warn(f'gnnscatter uses backend="torch" because {reason}', stacklevel=2)
 

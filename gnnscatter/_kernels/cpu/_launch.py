@@ -1,7 +1,9 @@
 """Compiling a kernel's variants, and running one on torch's number of threads."""
 
 import functools
+import logging
 import os
+import time
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -17,6 +19,7 @@ from numba.extending import register_jitable
 from .._interface import Csr
 
 Kernel = Callable[..., None]
+_log = logging.getLogger("gnnscatter.compile")
 
 # Below this many elements a call is over before a second thread has woken.
 _WORK_PER_THREAD = 1 << 18
@@ -33,8 +36,13 @@ def compiled(function: Callable[..., Any], *variant: object) -> Any:
     function.__qualname__ = "_".join(map(str, (function.__name__, *variant, _INTRINSICS)))
     signature = (numba.int64,) * function.__code__.co_argcount
     jit = numba.njit([signature], cache=True, nogil=True, error_model="numpy")
+    began, kernel = time.monotonic(), jit(function)
+    if kernel.stats.cache_misses:
+        _log.info("compiled %s in %.1f s", function.__qualname__, time.monotonic() - began)
+    else:
+        _log.debug("loaded %s from %s", function.__qualname__, kernel.stats.cache_path)
     # The entry point skips the dispatcher's type matching.
-    return jit(function).overloads[signature].entry_point
+    return kernel.overloads[signature].entry_point
 
 
 def inlined(function: Callable[..., Any], *variant: object) -> Callable[..., Any]:

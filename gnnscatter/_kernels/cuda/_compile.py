@@ -2,9 +2,11 @@
 
 import contextlib
 import hashlib
+import logging
 import os
 import re
 import secrets
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ _C_TYPES = {
     torch.int64: "i64",
 }
 _CACHE_FORMAT = "cubins-v1"
+_log = logging.getLogger("gnnscatter.compile")
 
 
 class Unit(NamedTuple):
@@ -52,7 +55,9 @@ def source_folder() -> Path:
 def cubin(unit: Unit, arch: str) -> bytes:
     """From the cache if it is there."""
     with contextlib.suppress(OSError):
-        return _cache_file(unit, arch).read_bytes()
+        code = (file := _cache_file(unit, arch)).read_bytes()
+        _log.debug("loaded %s for %s from %s", unit, arch, file)
+        return code
     return build(unit, arch)[0]
 
 
@@ -60,9 +65,11 @@ def build(unit: Unit, arch: str) -> tuple[bytes, str]:
     """Compile, link and cache. Returns the cubin and the assembler's report."""
     if not re.fullmatch(r"sm_\d+[af]?", arch):
         raise ValueError(f"the architecture must be written like sm_90, but is {arch!r}")
+    began = time.monotonic()
     code, log = _compile(unit, arch)
     if unit == RMA:
         code = _link(code, arch)
+    _log.info("compiled %s for %s in %.1f s", unit, arch, time.monotonic() - began)
     file = _cache_file(unit, arch)
     with contextlib.suppress(OSError):  # a read-only home only costs time
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,261 @@
+"""Each private API of torch and PyG does what `_compat` relies on."""
+
+import ast
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd import forward_ad
+from torch.overrides import BaseTorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from gnnscatter import _compat as c
+
+
+@pytest.fixture
+def x():
+    return torch.ones(3, requires_grad=True)
+
+
+@pytest.fixture
+def graphs():
+    """`graphs.compile(f)` appends each graph that dynamo makes of it."""
+
+    class Graphs(list):
+        def compile(self, function, **options):
+            return torch.compile(function, backend=lambda g, _: self.append(g) or g, **options)
+
+    torch.compiler.reset()
+    return Graphs()
+
+
+def test_every_name_has_a_test():
+    names = set(c.__all__)
+    for node in ast.parse(Path(c.__file__).read_text()).body:
+        match node:
+            case ast.FunctionDef(name=name) | ast.AnnAssign(target=ast.Name(id=name)):
+                names.add(name)
+            case ast.Assign(targets=[ast.Name(id=name)]):
+                names.add(name)
+    tested = set(re.findall(r"\bc\.(\w+)", Path(__file__).read_text()))
+    assert {name for name in names if name[0] != "_"} - tested == set()
+
+
+def test_trees(x):
+    assert c.tree_leaves({"a": [x, 1]})[1] == 1
+    assert c.tree_map_only(int, str, (1, [2.0])) == ("1", [2.0])
+
+
+LIBRARY = torch.library.Library("gnnscatter_test", "DEF")
+RUNS = []
+
+
+class _Twice(c.SingleLevelFunction):
+    forward = staticmethod(lambda ctx, x, done: done[0])
+    backward = staticmethod(lambda ctx, grad: (2 * grad, None))
+
+
+def _autograd(keys, x):
+    with c.never_recomputed():
+        result = c.redispatch_below_autograd(twice, keys, (x,))
+    with c.allow_single_level_function():
+        return _Twice.apply(x, (result,))
+
+
+LIBRARY.define("twice(Tensor x) -> Tensor")
+twice = torch.ops.gnnscatter_test.twice.default
+LIBRARY.impl("twice", lambda x: RUNS.append(1) or x * 2, "CPU")
+LIBRARY.impl("twice", torch.empty_like, "Meta")
+LIBRARY.impl("twice", _autograd, "Autograd", with_keyset=True)
+
+
+def test_a_single_level_function_is_an_autograd_kernel_under_func():
+    assert torch.func.grad(lambda x: twice(x).square())(torch.tensor(1.0)) == 8
+
+
+def test_a_checkpoint_does_not_repeat_what_is_never_recomputed(x):
+    def step(x):
+        return checkpoint(lambda x: twice(x).sin(), x, use_reentrant=False)
+
+    y = torch.compile(step, backend="aot_eager", fullgraph=True)(x)
+    RUNS.clear()
+    y.sum().backward()
+    assert not RUNS and torch.allclose(x.grad, 2 * (2 * x).cos())
+
+
+def test_what_watches_the_operators(x):
+    def state():
+        return c.in_forward_mode(), c.transforms_active(), c.is_intercepted()
+
+    def mapped(row):
+        assert state() == (False, True, True) and c.has_storage(x) and not c.has_storage(row)
+        with c.without_transforms():
+            torch.rand(())  # which vmap refuses
+        return row
+
+    assert state() == (False, False, False)
+    with forward_ad.dual_level():
+        assert state() == (True, False, True)
+    with FlopCounterMode(display=False):
+        assert state() == (False, False, True)
+    torch.func.vmap(mapped)(x)
+
+
+def test_forward_grad_is_off_within_a_function(x):
+    class Probe(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * c.is_forward_grad_enabled())
+
+    assert c.is_forward_grad_enabled() and not Probe.apply(x).any()
+
+
+def test_callbacks_of_a_backward(x):
+    events = []
+
+    class Probe(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+        @staticmethod
+        def backward(ctx, grad):
+            c.at_end_of_backward(lambda: events.append("end"))
+            c.after_this_backward_node(lambda: events.append("node"))
+            events.append(c.current_backward())
+            return grad
+
+    x.register_hook(lambda _: events.append("leaf"))
+    y = Probe.apply(x).sum()
+    for _ in range(2):
+        y.backward(retain_graph=True)
+    assert events[1:4] == events[5:] == ["node", "leaf", "end"]
+    assert c.current_backward() == -1 and 0 <= events[0] != events[4]
+
+
+def test_views_are_replayed(x):
+    with c.replaying_views():
+        view = (base := x * 1).view(1, 3)
+    base.mul_(2)
+    assert view.grad_fn.name() == "ViewBackward0"
+
+
+def test_versions():
+    counter = torch.zeros(1).add_(1)
+    assert c.version(counter) == 1
+    c.set_version(counter, 7)
+    assert c.version(counter.add_(1)) == 8
+
+
+def test_function_modes_and_subclasses(x):
+    class Refusing(torch.Tensor):
+        __torch_function__ = classmethod(lambda *_, **__: NotImplemented)
+
+    with BaseTorchFunctionMode() as mode:
+        assert c.function_modes() == [mode]
+    y = c.make_subclass(Refusing, x.detach(), True)
+    with c.without_torch_function():
+        assert type(y) is Refusing and y.requires_grad and y.data_ptr() == x.data_ptr()
+
+
+def test_aten_overloads():
+    assert torch.ops.aten.add.Scalar in c.aten_overloads("add")
+    assert c.aten_overloads("nothing") == c.aten_overloads("name") == []
+
+
+def test_profiler_enabled():
+    with torch.autograd.profiler.profile():
+        assert c.profiler_enabled()
+    assert not c.profiler_enabled()
+
+
+def test_code_that_dynamo_leaves_alone(x, graphs):
+    def inner(x):
+        return x.sin()
+
+    hidden = c.not_compiled(inner)
+    graphs.compile(lambda x: hidden(x))(x)
+    graphs.compile(c.skip_frame(lambda x: inner(x).cos(), callees=True))(x)
+    assert not graphs
+    graphs.compile(c.skip_frame(lambda x: inner(x).tan(), callees=False))(x)
+    assert len(graphs) == 1 and "sin" in graphs[0].code and "tan" not in graphs[0].code
+
+
+def test_marked_rows_compile_once(graphs):
+    compiled = graphs.compile(lambda x: x + 1)
+    for rows in 3, 4:
+        c.mark_rows_dynamic(x := torch.ones(rows))
+        compiled(x)
+    assert len(graphs) == 1
+
+
+def _note(*values):
+    RUNS.append(values)
+
+
+def test_a_call_while_tracing_gets_the_traced_values(x, graphs):
+    def step(x):
+        c.while_tracing(_note, x, (f"{x.shape[0]} rows", [x.shape[0]]), ValueError)
+        return x + 1
+
+    RUNS.clear()
+    graphs.compile(step, fullgraph=True, dynamic=True)(x)
+    assert RUNS[0][0].fake_mode and RUNS[0][1:] == (("3 rows", [3]), ValueError)
+
+
+def test_modules(graphs):
+    module = nn.Module()
+    module.register_buffer("kept", torch.ones(1))
+    module.register_buffer("passing", torch.ones(1), persistent=False)
+    assert c.non_persistent_buffers(module) == {"passing"}
+    assert c.uncompiled(module) is c.uncompiled(graphs.compile(module)) is module
+
+
+def test_work_from_a_future(x):
+    work = c.work_from_future(future := torch.futures.Future())
+    assert isinstance(work, dist.Work) and not work.get_future().done()
+    future.set_result([x])
+    assert work.wait()
+
+
+def _ddp(mesh):
+    model = nn.Linear(2, 1)
+    nn.init.constant_(model.bias, mesh.rank)
+    setattr(model, c.DDP_IGNORED, ["bias"])
+    ddp = nn.parallel.DistributedDataParallel(model)
+    ddp(torch.ones(2)).backward()
+    return model.bias.item(), c.rebuild_buckets(ddp), c.rebuild_buckets(ddp)
+
+
+def test_ddp(pool):
+    assert pool.run(_ddp, 2) == [(0, True, False), (1, True, False)]
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
+def test_a_cuda_build_has_the_names():
+    assert callable(torch._C._cuda_getCurrentRawStream) and callable(dist.ProcessGroup._get_backend)
+    assert {"_group_start", "_group_end", "abort"} <= set(dir(dist.ProcessGroupNCCL))
+
+
+def _on_a_card(mesh):
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert c.raw_cuda_stream(mesh.device) == stream.cuda_stream
+    with c.grouped_nccl_backends([mesh.graph_group, mesh.data_group]) as backends:
+        assert len({id(backend) for backend in backends if callable(backend.abort)}) == 2
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_streams_and_nccl_backends(pool):
+    pool.run(_on_a_card, 1, device="cuda", backend="torch")
+
+
+def test_pyg():
+    pyg = pytest.importorskip("torch_geometric")
+    data = pyg.data.HeteroData({"a": {"x": torch.ones(1)}})
+    assert [c.pyg_store_type(store) for store in data.stores] == [None, "a"]
+    sources = Path(sys.modules["torch_geometric.nn.conv"].__file__).parent.glob("*.py")
+    caches = {
+        name for file in sources for name in re.findall(r"self\.(_cached\w+)", file.read_text())
+    }
+    assert caches - {"_cached_adj_t"} == c.PYG_CACHES  # the bridge takes no sparse adjacency
