@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from gnnscatter.nn._linear import linear
 from reference import close, exact
 
 from gnnscatter._kernels import ACCUMULATOR, Csr, Term, cpu
 from gnnscatter._kernels.cpu._dense import dense
+from gnnscatter.ops import linear
 
 CPU = torch.device("cpu")
 

@@ -18,7 +18,7 @@ from fresh import all_are_here
 from reference import exact, part
 
 import gnnscatter as gs
-from gnnscatter._engine import _operator
+from gnnscatter._engine import _operator, routing_of
 from gnnscatter.transport import Unavailable
 from gnnscatter.transport._pending import MOST_LATER_EXCHANGES
 
@@ -314,9 +314,12 @@ def drop_a_plan(mesh):
     with mock.patch.object(_operator, "_MOST_PREPARED", 2 + mesh.rank):
         for width in itertools.chain(range(1, 6), range(1, 6)):
             end([cases.begin(width), cases.begin(width)])
-        assert len(cases.plan._gather._exchanges) == 2 + mesh.rank
+        assert len(routing_of(cases.plan).gather._exchanges) == 2 + mesh.rank
     handle, want = cases.begin()
-    kept = weakref.ref(cases.plan._gather.slots), weakref.ref(cases.plan._gather.routes[0])
+    kept = (
+        weakref.ref(routing_of(cases.plan).gather.slots),
+        weakref.ref(routing_of(cases.plan).gather.routes[0]),
+    )
     gc.disable()
     try:
         del cases
