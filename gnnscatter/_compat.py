@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -150,6 +151,16 @@ def never_recomputed() -> Iterator[None]:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         else:  # a tuple of results, which cannot be saved as such
             node.meta.pop("recompute", None)
+
+
+def decompose_when_compiled(operator: Any, replacement: Callable, library: Any) -> None:
+    """Have compiled graphs hold the operators that `replacement` calls, in place of `operator`."""
+
+    def rule(mode: Any, _: Any, types: Any, args: tuple, kwargs: dict) -> Any:
+        with mode:
+            return replacement(*args, **kwargs)
+
+    torch.library.register_torch_dispatch(operator, FunctionalTensorMode, rule, lib=library)
 
 
 def while_tracing(function: Callable[..., None], *values: Any) -> None:

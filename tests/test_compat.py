@@ -88,6 +88,15 @@ def test_a_checkpoint_does_not_repeat_what_is_never_recomputed(x):
     assert not RUNS and torch.allclose(x.grad, 2 * (2 * x).cos())
 
 
+def test_only_compiled_code_gets_a_decomposition():
+    LIBRARY.define("same(Tensor x) -> Tensor")
+    LIBRARY.impl("same", torch.clone, "CompositeExplicitAutograd")
+    same, x = torch.ops.gnnscatter_test.same.default, torch.ones(2)
+    c.decompose_when_compiled(same, torch.neg, LIBRARY)
+    compiled = torch.compile(lambda x: same(x), backend="aot_eager", fullgraph=True)
+    assert torch.equal(same(x), x) and torch.equal(compiled(x), -x)
+
+
 def test_what_watches_the_operators(x):
     def state():
         return c.in_forward_mode(), c.transforms_active(), c.is_intercepted()

@@ -25,6 +25,7 @@ from .._compat import has_storage, is_intercepted
 from .._control import operation
 from .._job import current_job
 from . import _order
+from ._handles import fake_handle, new_handle, target_of
 from ._order import BACKWARD, FIRST_AXIS, FORWARD, Order
 
 _LIBRARY = torch.library.Library("gnnscatter", "DEF")
@@ -102,8 +103,7 @@ class Op:
 
     def _define(self, schema: str, run: Callable, fake: Callable, unpack: Callable) -> Any:
         """`unpack` turns the schema's arguments into the Call, if there is one, and our own."""
-        name = _LIBRARY.define(schema, tags=[torch.Tag.cudagraph_unsafe])
-        operator = getattr(torch.ops.gnnscatter, name).default
+        operator = _registered(schema, run, fake)
 
         def autograd(keys: Any, *given: Any) -> Any:
             call, args = unpack(given)
@@ -137,9 +137,7 @@ class Op:
                 return result, places
             return (*_as_tuple(result), torch.tensor(0, device="cpu")), (*_as_tuple(places), None)
 
-        _LIBRARY.impl(name, _compat.skip_frame(run, callees=True), "CompositeExplicitAutograd")
-        _LIBRARY.impl(name, _compat.skip_frame(autograd, True), "Autograd", with_keyset=True)
-        torch.library.register_fake(operator, fake, lib=_LIBRARY)
+        _LIBRARY.impl(operator, _compat.skip_frame(autograd, True), "Autograd", with_keyset=True)
         torch.library.register_vmap(operator, vmap, lib=_LIBRARY)
         return operator
 
@@ -150,6 +148,9 @@ class Collective(Op):
     `run` gets the Call, and whether the rows require grad, which the ranks must agree on. `vmap`
     gets the Call too. Derivatives make their calls with `ctx.call`.
     """
+
+    #: Whether `fake` gives a result a size that is known only when the operator runs.
+    finds_sizes = False
 
     def start(self, *args: Any, **_: Any) -> Callable[[], Any]:
         """Begin, and return the function that completes. Only `begin` and `run` call it."""
@@ -225,13 +226,50 @@ class Collective(Op):
             lambda *given: self.fake(*given[:-4]),
             lambda given: (Call(given[-4], given[-3], given[-1]), given[:-4]),
         )
+        in_order = f"{head.replace('(', '_in_order(', 1)}, Tensor? origin, {_order.SCHEMA})"
         self.in_order = self._define(
-            f"{head.replace('(', '_in_order(', 1)}, Tensor? origin, {_order.SCHEMA}) "
-            f"-> ({results.strip('()')}, Tensor)",
+            f"{in_order} -> ({results.strip('()')}, Tensor)",
             run_in_order,
             fake_in_order,
             lambda given: (Call(given[-7], given[-6], given[-4], Order(*given[-3:])), given[:-7]),
         )
+        if self.finds_sizes:
+            self._split_for_inductor(in_order, run_in_order)
+
+    def _split_for_inductor(self, in_order: str, run_in_order: Callable) -> None:
+        """Inductor loses the unknown sizes of an operator that writes to a token.
+
+        So it gets two: one exchanges and returns a handle, and one takes the results out of it.
+        """
+
+        def run_held(*given: Any) -> tuple[Tensor, Tensor]:
+            *results, number = run_in_order(*given)
+            return new_handle([tuple(results)]), number
+
+        held = _registered(
+            f"{in_order.replace('_in_order(', '_held(', 1)} -> (Tensor, Tensor)",
+            run_held,
+            lambda *_: (fake_handle(), fake_handle()),
+        )
+        taken = _registered(
+            self.schema.replace("(", "_taken(Tensor held, ", 1),
+            lambda handle, *_: target_of(handle).pop(),
+            lambda _, *args: self.fake(*args),
+        )
+
+        def both(*given: Any) -> tuple:
+            handle, number = held(*given)
+            return *taken(handle, *given[:-7]), number
+
+        _compat.decompose_when_compiled(self.in_order, both, _LIBRARY)
+
+
+def _registered(schema: str, run: Callable, fake: Callable) -> Any:
+    name = _LIBRARY.define(schema, tags=[torch.Tag.cudagraph_unsafe])
+    _LIBRARY.impl(name, _compat.skip_frame(run, callees=True), "CompositeExplicitAutograd")
+    operator = getattr(torch.ops.gnnscatter, name).default
+    torch.library.register_fake(operator, fake, lib=_LIBRARY)
+    return operator
 
 
 for _function in Op._run_directly, Collective._directly, Collective.begin:

@@ -144,6 +144,8 @@ check_broadcast = _CheckBroadcast()
 class _FindsSizes(Collective):
     """Its second result is the number of rows from each rank. They need not be known."""
 
+    finds_sizes = True
+
     def fake(self, t: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
         rows, _, ranks = args[-3:]
         rows = torch.library.get_ctx().new_dynamic_size() if rows is None else rows

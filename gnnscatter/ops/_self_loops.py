@@ -112,6 +112,7 @@ class _Add(Collective):
     """The handles of the new graph and its plans, its edges' ids, and markers of two sizes."""
 
     schema = "with_self_loops(Tensor graph) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+    finds_sizes = True
 
     def run(self, call: Call, grad: bool, handle: Tensor) -> tuple[Tensor, ...]:
         graph = _looped(target_of(handle)).graph
