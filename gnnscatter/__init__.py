@@ -13,7 +13,14 @@ from .graph import DistGraph
 from .io import read_graph
 from .launch import spawn
 from .mesh import Mesh, current_mesh, init, profile, shutdown
-from .ops import dist_aggregate, dist_gather, dist_scatter, dist_softmax
+from .ops import (
+    dist_aggregate,
+    dist_attention,
+    dist_gather,
+    dist_message,
+    dist_scatter,
+    dist_softmax,
+)
 from .partition import Partition
 from .tensor import DistTensor
 
@@ -31,7 +38,9 @@ __all__ = [
     "comm",
     "current_mesh",
     "dist_aggregate",
+    "dist_attention",
     "dist_gather",
+    "dist_message",
     "dist_scatter",
     "dist_softmax",
     "init",

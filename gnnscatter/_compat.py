@@ -42,6 +42,15 @@ def current_backward() -> int:
     return _C._current_graph_task_id()
 
 
+#: The number that autograd will give to the next node that this thread makes.
+next_autograd_node: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def autograd_node_of(tensor: Tensor) -> int:
+    """The number of the node that made the tensor, or -1."""
+    return -1 if tensor.grad_fn is None else tensor.grad_fn._sequence_nr()  # type: ignore[attr-defined]
+
+
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -131,6 +140,21 @@ def skip_frame(function: _F, callees: bool) -> _F:
     strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
     frames.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def needs_one_graph() -> bool:
+    """In code that dynamo is tracing: whether a graph break is an error, as with `fullgraph`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return bool(tracer.one_graph or tracer.error_on_graph_break)
+
+
+needs_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
 
 
 def mark_rows_dynamic(tensor: Tensor) -> None:

@@ -98,6 +98,25 @@ def cases(mesh):
             by_edge,
             by_node,
         )
+    table["attention"] = (
+        lambda x: gs.dist_attention(x[:, None].cos(), x[:, None], x[:, None].sin(), graph)[:, 0],
+        lambda x: reference.aggregate(
+            x.sin(),
+            edges,
+            NODES,
+            softmax((x.cos()[edges[1]] * x[src]).sum(1) / WIDTH**0.5, edges[1]),
+        ),
+        x,
+        by_node,
+        by_node,
+    )
+    table["message"] = (
+        lambda x: gs.dist_message(lambda u, v: u * v.cos(), x, graph),
+        lambda x: reference.scatter(x[src] * x[edges[1]].cos(), edges[1], NODES),
+        x,
+        by_node,
+        by_node,
+    )
     stack = torch.randn(ranks, NODES, WIDTH, dtype=torch.float64)
     offsets = graph.partition.offsets
     collectives = {

@@ -76,12 +76,18 @@ class Gather(Operator):
     @functools.cached_property
     def halo(self) -> Gather:
         """The same exchange, giving every slot once: own rows, then the wanted ones."""
+        return self._giving_slots_from(0)
+
+    @functools.cached_property
+    def ghosts(self) -> Gather:
+        """The same exchange, giving only the wanted rows."""
+        return self._giving_slots_from(self.own_rows)
+
+    def _giving_slots_from(self, first: int) -> Gather:
         refuse_capture(self.slots.device)
-        slots = torch.arange(self.all_rows, dtype=self.slots.dtype, device=self.slots.device)
-        own = self.own_rows
-        return Gather(
-            self.job, -self.number, self.routes, slots, self.served, self.wanted, own, own, 0
-        )
+        slots = torch.arange(first, self.all_rows, dtype=self.slots.dtype, device=self.slots.device)
+        rows = self.served, self.wanted, self.own_rows
+        return Gather(self.job, -self.number, self.routes, slots, *rows, self.own_rows - first, 0)
 
     @functools.cached_property
     def by_slot(self) -> Csr:

@@ -115,6 +115,44 @@ class Ties(NamedTuple):
     y: Tensor
 
 
+class Attention(NamedTuple):
+    """The operands of attention. All have one type, float32 or float64, and are 16-byte aligned.
+
+    The logit of the edge `e = u -> v` is `scale * <query[v], key[u] + edge[e]>`, and its message is
+    `value[u] + edge[e]`. If it is `additive`, as in GAT, a key has one column, the logit is the
+    leaky ReLU of `query[v] + key[u] + edge[e]` with the slope `scale`, and the message `value[u]`.
+    """
+
+    query: Tensor  # [destinations, heads, depth]
+    sources: Tensor  # a flat row for each source: all heads' keys, then all heads' values
+    edge: Tensor | None  # [edges, heads, depth]
+    factors: Tensor | None  # [edges, heads]; dropout multiplies the softmax by them
+    scale: float
+    additive: bool
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The number of heads, and the columns of a head's key and of its value."""
+        _, heads, depth = self.query.shape
+        return heads, depth, self.sources.shape[1] // heads - depth
+
+
+class Lookup(NamedTuple):
+    """A row for each edge of a tile: `cat([rows, ghosts])[slots]`."""
+
+    slots: Tensor
+    rows: Tensor
+    ghosts: Tensor | None = None
+
+
+@dataclass(eq=False)
+class Ends:
+    """The nodes at one end of a tile's edges. A device keeps what it derives in `memo`."""
+
+    slots: Tensor
+    memo: Any = None
+
+
 class Remote(NamedTuple):
     """The entries of an index that name other ranks' rows. All tensors are int64."""
 
@@ -190,6 +228,36 @@ class Kernels(Protocol):
 
         One type, float32 or float64. With `ties`, only marked elements count.
         """
+
+    def attend(self, out: Tensor, stats: Tensor, csr: Csr, operands: Attention) -> None:
+        """`out[v, h]` sums the messages of row v's entries, weighted by the softmax of the logits.
+
+        `stats[v, h]` gets the largest logit, and the inverse of the softmax's sum. There is at
+        least one head, and a value has at least one column.
+        """
+
+    def attend_backward(
+        self,
+        grads: tuple[Tensor, Tensor, Tensor | None],
+        csr: Csr,
+        outgoing: tuple[Csr, Tensor],
+        operands: Attention,
+        y: Tensor,
+        stats: Tensor,
+        grad: Tensor,
+    ) -> None:
+        """Fill the gradients of the query, the sources and perhaps the edges, from that of `y`.
+
+        `outgoing` is the transpose of `csr`, with the edge behind each of its entries.
+        """
+
+    def read_pairs(self, out: Tensor, a: Lookup, b: Lookup, product: bool) -> None:
+        """`out = a * b` or `a + b`. All rows have one shape and one accumulator's type."""
+
+    def add_rows(
+        self, out: Tensor, ends: Ends, rows: Tensor, factors: Lookup | None = None
+    ) -> None:
+        """`out[ends.slots[e]] += rows[e] * factors[e]` for each e. Types are as in `read_pairs`."""
 
     def dropout(
         self, out: Tensor, x: Tensor, p: float, keys: Tensor, origin: KeyOrigin | None

@@ -53,3 +53,21 @@ class Dropout(nn.Module):
 
     def extra_repr(self) -> str:
         return f"p={self.p}"
+
+
+class AttentionDropout(Dropout):
+    """PyG's state_dict has no keys for the seed and step, so `gs.save` takes them by name."""
+
+    _resumed_buffers = ("seed", "step")
+
+    def __init__(self, p: float) -> None:
+        super().__init__(p)
+        for name in self._resumed_buffers:
+            self.register_buffer(name, getattr(self, name), persistent=False)
+
+    def mask(self, graph: DistGraph, heads: int, dtype: torch.dtype) -> Tensor | None:
+        """What a call would multiply `[E, heads]` weights by, or None for ones. Not collective."""
+        if not self.training or self.p == 0:
+            return None
+        ids = graph.edge_ids
+        return self(ids.new_ones(ids.shape[0], heads, dtype=dtype), ids)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import comm, ops
 from ..graph import DistGraph
 from ..ops import accumulator, dist_aggregate, dist_gather, dist_softmax, linear
-from ._dropout import Dropout
+from ._dropout import AttentionDropout
 from ._inputs import Features, Sides, check_one_of, checked_sides, dense, fit, like_input
 
 _FILLS = {"mean": "mean", "sum": "sum", "add": "sum", "max": "amax", "min": "amin", "mul": "prod"}
@@ -21,8 +21,8 @@ _FILLS = {"mean": "mean", "sum": "sum", "add": "sum", "max": "amax", "min": "ami
 class GATConv(nn.Module):
     """Attention over each node's incoming edges, with the options, results and state_dict of PyG's.
 
-    Calling it is collective over the graph group. It keeps a few numbers per edge and head, and
-    never a row of features per edge. As in PyG, the graph's weights are ignored.
+    Calling it is collective over the graph group. It keeps nothing per edge, or with dropout or
+    `edge_dim` a number per edge and head. As in PyG, the graph's weights are ignored.
 
     Args:
         in_channels: the input's width, a pair for sources and destinations, or -1 to take it from
@@ -70,7 +70,7 @@ class GATConv(nn.Module):
         self.att_src, self.att_dst = (nn.Parameter(torch.empty(shape)) for _ in range(2))
         self.att_edge = None if edge_dim is None else nn.Parameter(torch.empty(shape))
         self.bias = nn.Parameter(torch.empty(width if concat else out_channels)) if bias else None
-        self.attention_dropout = _AttentionDropout(dropout)
+        self.attention_dropout = AttentionDropout(dropout)
         self.reset_parameters()
 
     @property
@@ -113,12 +113,20 @@ class GATConv(nn.Module):
         looped = ops.with_self_loops(graph) if self.add_self_loops else None
         edges = graph if looped is None else looped.graph
         values, by_source, by_target = self._project(sources, targets)
-        weights = dist_softmax(
-            self._logits(by_source, by_target, attributes, graph, looped), edges.dst
-        )
-        weights = self.attention_dropout(weights, edges.edge_ids)
+        if by_target is None:
+            by_target = by_source.new_zeros(graph.node_ids.shape[0], self.heads)
         values = values.unflatten(1, self.att_src.shape[1:])
-        y = dist_aggregate(values, edges, weights, dtype=accumulator(values.dtype))
+        by_edge, total = self._by_edge(attributes, graph, looped), accumulator(values.dtype)
+        if return_attention_weights:
+            logits = dist_gather(by_source, edges.src) + dist_gather(by_target, edges.dst)
+            logits = logits if by_edge is None else logits + by_edge
+            weights = dist_softmax(F.leaky_relu(logits, self.negative_slope), edges.dst)
+            weights = self.attention_dropout(weights, edges.edge_ids)
+            y = dist_aggregate(values, edges, weights, dtype=total)
+        else:
+            mask = self.attention_dropout.mask(edges, self.heads, total)
+            options = {"negative_slope": self.negative_slope, "mask": mask, "dtype": total}
+            y = ops.additive_attention(by_target, by_source, values, edges, edge=by_edge, **options)
         y = y if self.concat else y.mean(1)
         if self.res is not None and targets is not None:
             y += linear(targets, self.res.weight).unflatten(1, y.shape[1:])
@@ -148,26 +156,15 @@ class GATConv(nn.Module):
         by_target = None if targets is None else _scores(*dst_side, self.att_dst)
         return values, _scores(*src_side, self.att_src), by_target
 
-    def _logits(
-        self,
-        by_source: Tensor,
-        by_target: Tensor | None,
-        attributes: Tensor | None,
-        graph: DistGraph,
-        looped: Any,
-    ) -> Tensor:
-        """Collective. `[E, heads]`, for the edges of `looped` if that is not None."""
-        edges = graph if looped is None else looped.graph
-        logits = dist_gather(by_source, edges.src)
-        if by_target is not None:
-            logits += dist_gather(by_target, edges.dst)
-        if attributes is not None:
-            scores = _scores(attributes, self.lin_edge, self.att_edge)
-            if looped is not None:
-                loops = _scores(self._fill(attributes, graph, looped), self.lin_edge, self.att_edge)
-                scores = looped.arrange(scores, loops)
-            logits += scores
-        return F.leaky_relu(logits, self.negative_slope, inplace=self.negative_slope >= 0)
+    def _by_edge(self, attributes: Tensor | None, graph: DistGraph, looped: Any) -> Tensor | None:
+        """Collective. The edges' share of the logits, for those of `looped` if that is not None."""
+        if attributes is None:
+            return None
+        scores = _scores(attributes, self.lin_edge, self.att_edge)
+        if looped is None:
+            return scores
+        loops = _scores(self._fill(attributes, graph, looped), self.lin_edge, self.att_edge)
+        return looped.arrange(scores, loops)
 
     def _fill(self, attributes: Tensor, graph: DistGraph, looped: Any) -> Tensor:
         """Collective. The attributes of this rank's nodes' loops. Their edges are all here."""
@@ -217,14 +214,3 @@ def _scores(x: Any, lin: nn.Linear | None, att: Any) -> Tensor:
         if lin is None:
             return linear(x, torch.block_diag(*att))
         return linear(x.to(att.dtype), (lin.weight.unflatten(0, att.shape) * att[..., None]).sum(1))
-
-
-class _AttentionDropout(Dropout):
-    """PyG's state_dict has no keys for the seed and step, so `gs.save` takes them by name."""
-
-    _resumed_buffers = ("seed", "step")
-
-    def __init__(self, p: float) -> None:
-        super().__init__(p)
-        for name in self._resumed_buffers:
-            self.register_buffer(name, getattr(self, name), persistent=False)

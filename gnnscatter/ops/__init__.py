@@ -1,12 +1,16 @@
 """The differentiable operations, and the further parts that `gs.nn`'s layers are made of."""
 
 from ._aggregate import dist_aggregate, source_rows
+from ._attention import additive_attention, dist_attention
 from ._dropout import draw as draw
 from ._dropout import drop as drop
 from ._dropout import dropout
 from ._fixed_weights import UNWEIGHTED, FixedWeights
 from ._indexed import dist_gather, dist_scatter, dist_softmax
 from ._linear import add_linear_, linear
+from ._message import Operands as Operands
+from ._message import dist_message
+from ._message import traced_message as traced_message
 from ._rows import accumulator, local_rows
 from ._run_time import is_first_run, profiled, require
 from ._run_time import recomputing as recomputing
@@ -17,8 +21,11 @@ __all__ = [
     "FixedWeights",
     "accumulator",
     "add_linear_",
+    "additive_attention",
     "dist_aggregate",
+    "dist_attention",
     "dist_gather",
+    "dist_message",
     "dist_scatter",
     "dist_softmax",
     "dropout",

@@ -21,6 +21,8 @@ from ._run_time import recomputing
 # Arbitrary and odd; changing the first changes a resumed run's masks.
 _PER_REPLICA, _PER_SAMPLE = 0x369DEA0F31A53F85, 0x1B873593CC9E2D51
 _MOST_CALLS_IN_FLIGHT = 1 << 14
+#: Not empty while `dist_message` runs its function, whose rows are some edges.
+IN_A_MESSAGE: list[bool] = []
 
 
 def dropout(
@@ -36,6 +38,8 @@ def dropout(
         seed, step: int64 scalars, such as a layer's buffers. `step` is increased by 1 first, except
             where activation checkpointing repeats the call: that gets its first mask again.
     """
+    if IN_A_MESSAGE and ids is None and isinstance(x, Tensor):
+        return torch.nn.functional.dropout(x, p)  # which dist_message replaces
     with checking():
         rows, dim = local_rows("x", x, dim)
         if not rows.is_floating_point():

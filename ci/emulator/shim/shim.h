@@ -58,6 +58,8 @@ inline unsigned shim_ballot(int site, unsigned mask, bool vote) {
 #define __threadfence()
 #define fmaf __builtin_fmaf
 #define fma __builtin_fma
+#define expf __builtin_expf
+#define exp __builtin_exp
 
 inline unsigned increment_after_writes(unsigned* counter, unsigned last) {
   return std::exchange(*counter, *counter >= last ? 0 : *counter + 1);

@@ -1,5 +1,6 @@
 """The kernel interface on the CPU, in Numba."""
 
+from ._attention import attend, attend_backward
 from ._dense import dense
 from ._dropout import dropout
 from ._edges import edge_dot, tied_sum
@@ -9,8 +10,12 @@ from ._llvm import load_acquire, pause, pointer, store_release
 from ._memory import empty, prepare_empty, upload
 from ._reduce import prepare_reduce, reduce
 from ._sorting import distinct, find_remote, group
+from ._tiles import add_rows, read_pairs
 
 __all__ = [
+    "add_rows",
+    "attend",
+    "attend_backward",
     "compiled",
     "dense",
     "distinct",
@@ -26,6 +31,7 @@ __all__ = [
     "prepare_empty",
     "prepare_gather",
     "prepare_reduce",
+    "read_pairs",
     "reduce",
     "store_release",
     "tied_sum",

@@ -9,7 +9,7 @@ from numba.extending import register_jitable
 from torch import Tensor
 
 from .._interface import Csr, Term, Ties
-from ._launch import Kernel, compiled, run, type_name
+from ._launch import Kernel, address, compiled, run, type_name
 from ._llvm import LINE, SIZE, pointer, prefetch
 
 _AHEAD = 12
@@ -98,10 +98,6 @@ def _tied_sum(dtype: torch.dtype, index_dtype: torch.dtype) -> Kernel:
     return compiled(tied_sum, real, index)
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def _heads(*weights: Tensor | None) -> int:
     return max((w.shape[1] for w in weights if w is not None and w.dim() == 2), default=1)
 
@@ -112,7 +108,7 @@ def edge_dot(
     if not out.numel():
         return
     width = at_rows[0].numel()
-    marks = (0, 0, 0) if ties is None else map(_address, ties)
+    marks = (0, 0, 0) if ties is None else map(address, ties)
     operands = (*csr.addresses, at_rows.data_ptr(), at_cols.data_ptr(), *marks)
     part, work = width // _heads(out), csr.entries * width
     fixed = part if ties is None and part < _NARROW and work >= _LARGE else 0
@@ -126,6 +122,6 @@ def tied_sum(out: Tensor, term: Term, ties: Ties, transposed: bool) -> None:
         return
     csr, weight, rows = term
     width = out[0].numel()
-    operands = (*csr.addresses, *map(_address, (weight, rows, *ties)), transposed)
+    operands = (*csr.addresses, *map(address, (weight, rows, *ties)), transposed)
     args = (width, _heads(weight, ties.weight), out.data_ptr(), *operands)
     run(_tied_sum(out.dtype, csr.col.dtype), 0, csr.rows, csr.entries * width, csr, args)

@@ -15,6 +15,7 @@ import numba
 import numpy as np
 import torch
 from numba.extending import register_jitable
+from torch import Tensor
 
 from .._interface import Csr
 
@@ -24,7 +25,9 @@ _log = logging.getLogger("gnnscatter.compile")
 # Below this many elements a call is over before a second thread has woken.
 _WORK_PER_THREAD = 1 << 18
 # Numba notices a change in a kernel's own file only, and kernels inline the intrinsics.
-_INTRINSICS = zlib.crc32(Path(__file__).with_name("_llvm.py").read_bytes())
+_INTRINSICS = zlib.crc32(
+    b"".join(Path(__file__).with_name(name).read_bytes() for name in ("_llvm.py", "_vectors.py"))
+)
 
 
 def compiled(function: Callable[..., Any], *variant: object) -> Any:
@@ -55,6 +58,10 @@ def inlined(function: Callable[..., Any], *variant: object) -> Callable[..., Any
     function.__qualname__ = "_".join(map(str, (function.__name__, *variant)))
     globals()[function.__qualname__] = function
     return register_jitable(forceinline=True, error_model="numpy")(function)
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def type_name(dtype: torch.dtype) -> str:

@@ -9,7 +9,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
 _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -23,6 +24,9 @@ _STORED = {
 SIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "int64": 8, "int32": 4}
 SIZE |= {"int16": 2, "int8": 1}
 LINE = 64
+_FEATURES = config.CPU_FEATURES if config.CPU_FEATURES is not None else get_host_cpu_features()
+#: The width of the vector registers that Numba compiles for.
+REGISTER_BYTES = 64 if "+avx512f" in _FEATURES.split(",") else 32
 
 
 class Block(types.Type):
@@ -48,7 +52,7 @@ def _build(builder: Any, block: Block, register: Callable[[int], Any]) -> Any:
     return cgutils.pack_array(builder, [register(i) for i in range(block.count)])
 
 
-def _splat(builder: Any, value: Any, vector: Any) -> Any:
+def splat(builder: Any, value: Any, vector: Any) -> Any:
     one = builder.insert_element(vector(ir.Undefined), value, _I32(0))
     return builder.shuffle_vector(one, one, ir.VectorType(_I32, vector.count)(None))
 
@@ -185,7 +189,7 @@ def filled(_: Any, value: Any, element: Any, lanes: Any, count: Any) -> Any:
     block = Block(element.literal_value, lanes.literal_value, count.literal_value)
 
     def emit(_context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return _build(builder, block, lambda _: _splat(builder, args[0], block.vector))
+        return _build(builder, block, lambda _: splat(builder, args[0], block.vector))
 
     return block(getattr(types, block.element), element, lanes, count), emit
 
@@ -276,7 +280,7 @@ def accumulate(_: Any, total: Any, row: Any, weight: Any, how: Any) -> Any:
         return None
 
     def emit(_context: Any, builder: Any, _: Any, args: Any) -> Any:
-        scale = _splat(builder, args[2], total.vector)
+        scale = splat(builder, args[2], total.vector)
 
         def register(i: int) -> Any:
             old, new = builder.extract_value(args[0], i), builder.extract_value(args[1], i)
@@ -290,7 +294,7 @@ def accumulate(_: Any, total: Any, row: Any, weight: Any, how: Any) -> Any:
 @intrinsic
 def divide(_: Any, block: Any, divisor: Any) -> Any:
     def emit(_context: Any, builder: Any, _: Any, args: Any) -> Any:
-        by = _splat(builder, args[1], block.vector)
+        by = splat(builder, args[1], block.vector)
         quotient = builder.sdiv if block.element == "int64" else builder.fdiv
         return _build(builder, block, lambda i: quotient(builder.extract_value(args[0], i), by))
 

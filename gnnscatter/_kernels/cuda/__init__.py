@@ -3,6 +3,7 @@
 Importing this needs no CUDA package; launching does.
 """
 
+from ._attention import attend, attend_backward
 from ._compile import RMA, build_all, device_library, headers
 from ._dropout import dropout
 from ._edges import edge_dot, tied_sum
@@ -12,6 +13,7 @@ from ._prepared import prepare_empty, prepare_gather, prepare_reduce
 from ._reduce import reduce
 from ._runs import ROUNDING, Runs
 from ._sorting import distinct, find_remote, group
+from ._tiles import add_rows, read_pairs
 
 __all__ = [
     "RMA",
@@ -19,6 +21,9 @@ __all__ = [
     "WARP",
     "Module",
     "Runs",
+    "add_rows",
+    "attend",
+    "attend_backward",
     "build_all",
     "bytes_at",
     "current_stream",
@@ -34,6 +39,7 @@ __all__ = [
     "prepare_empty",
     "prepare_gather",
     "prepare_reduce",
+    "read_pairs",
     "reduce",
     "tied_sum",
     "upload",

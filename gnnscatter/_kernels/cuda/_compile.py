@@ -43,7 +43,10 @@ class Unit(NamedTuple):
 GATHER, DROPOUT, RMA = Unit("gather.cu"), Unit("dropout.cu"), Unit("rma.cu")
 REDUCE = {dtype: Unit("reduce.cu", dtype) for dtype in ACCUMULATOR}
 EDGES = {dtype: Unit("edges.cu", dtype) for dtype in (torch.float64, torch.float32)}
-UNITS = (GATHER, *REDUCE.values(), *EDGES.values(), DROPOUT, RMA)
+ATTENTION = {dtype: Unit("attention.cu", dtype) for dtype in EDGES}
+TILES = {dtype: Unit("tiles.cu", dtype) for dtype in (*EDGES, torch.int64)}
+_TYPED = (unit for units in (REDUCE, EDGES, ATTENTION, TILES) for unit in units.values())
+UNITS = (GATHER, *_TYPED, DROPOUT, RMA)
 
 
 def source_folder() -> Path:
