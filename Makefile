@@ -5,8 +5,8 @@ READY_CUDA := .venv/ready-cuda
 OLDEST := .venv/oldest
 # Each worker has its own pools of ranks, so a file stays on one.
 PYTEST := pytest -n 2 --dist loadfile
-ON_THE_CARD := $(patsubst %,tests/test_%.py,bad_input cases checkpoint comm gcn graph layers \
-	layers_batch_norm layers_dropout moe odd_tensors ops pyg_layers pyg_models pyg_reuse pyg_torch \
+ON_THE_CARD := $(patsubst %,tests/test_%.py,attention bad_input cases checkpoint comm gcn graph layers \
+	layers_batch_norm layers_dropout message moe odd_tensors ops pyg_fused pyg_layers pyg_models pyg_reuse pyg_torch \
 	sharded softmax torch_features traffic)
 
 .PHONY: setup bench test test-all test-card test-oldest lint

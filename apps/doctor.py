@@ -30,7 +30,7 @@ def _list_backends() -> None:
 
 def _compile(arch: str) -> None:
     kernels = gs.transport.compile_kernels(arch)
-    print(f"{'source':22}{'kernel':18}{'registers':>9}{'spilled bytes':>15}")
+    print(f"{'source':24}{'kernel':26}{'registers':>9}{'spilled bytes':>15}")
     for source, name, registers, spilled in sorted(kernels):
-        print(f"{source:22}{name:18}{registers:9}{spilled:15}")
+        print(f"{source:24}{name:26}{registers:9}{spilled:15}")
     print(f"{len(kernels)} kernels compiled and linked for {arch}")

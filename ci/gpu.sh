@@ -10,7 +10,7 @@ set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python3}
 logs=${LOGS:-build/gpu}
-stages=(compile kernels one-pe two-pes signals commands layers sanitizer targets)
+stages=(compile kernels one-pe two-pes signals commands layers sanitizer targets fused)
 chosen=("${@:-${stages[@]}}")
 for name in "${chosen[@]}"; do
   if [[ " ${stages[*]} " != *" $name "* ]]; then
@@ -51,7 +51,7 @@ stage() {
     127) result="not installed" failed=1 ;;
     *) result=FAILED failed=1 ;;
   esac
-  if [[ $result == passed && $name != targets ]]; then
+  if [[ $result == passed && $name != targets && $name != fused ]]; then
     tail -n 1 "$logs/$name.log"
   else
     tail -n 40 "$logs/$name.log"
@@ -64,14 +64,15 @@ stage compile 45 "$python" -m gnnscatter_apps doctor --compile "$arch"
 stage kernels 35 "${pytest[@]}" tests/test_cuda_{,exchange_}kernels.py -k hardware
 stage one-pe 30 "${pytest[@]}" tests/test_cuda_transport.py -k "hardware and one_pe"
 stage two-pes 40 "${pytest[@]}" tests/test_cuda_transport.py -k "hardware and two_pes"
-stage signals 60 "${pytest[@]}" tests/test_cuda_{hardware,graphs}.py -k hardware
-stage commands 110 "$python" ci/gpu_commands.py
-stage layers 120 env GNNSCATTER_TEST_DEVICE=cuda GNNSCATTER_TEST_BACKENDS=nvshmem,torch \
+stage signals 50 "${pytest[@]}" tests/test_cuda_{hardware,graphs}.py -k hardware
+stage commands 90 "$python" ci/gpu_commands.py
+stage layers 100 env GNNSCATTER_TEST_DEVICE=cuda GNNSCATTER_TEST_BACKENDS=nvshmem,torch \
   "${pytest[@]}" tests/test_conformance.py tests/test_{softmax,layers_dropout}.py
 # torch's allocator would hide an access past the end of a tensor.
-stage sanitizer 50 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+stage sanitizer 40 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
   compute-sanitizer --tool memcheck --error-exitcode 1 "$python" tests/test_cuda_kernels.py
-stage targets 80 "$python" ci/gpu_targets.py --check
+stage targets 70 "$python" ci/gpu_targets.py --check
+stage fused 90 "$python" ci/gpu_targets.py --layers --check
 
 printf '\n%s; logs in %s\n' "$arch" "$logs"
 printf '%s\n' "${table[@]}"

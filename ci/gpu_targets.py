@@ -1,6 +1,6 @@
 """One GPU's speed and memory against the targets, as ratios to baselines in the same run.
 
-    python ci/gpu_targets.py [--check]
+    python ci/gpu_targets.py [--layers] [--check]
 
 Results are compared with the baseline's before they are timed. Gather, scatter and aggregation are
 forward passes in float32. A GCN step is one layer's forward and backward, and its memory is how far
@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 import torch
 from gnnscatter_apps.bench import _synthetic
-from torch import Tensor
-from torch_geometric.nn import GCNConv
+from torch import Tensor, nn
+from torch_geometric.nn import GCNConv, MessagePassing, TransformerConv
 
 import gnnscatter as gs
 
@@ -98,10 +98,64 @@ def gcn(x: Tensor, edges: Tensor, graph: gs.DistGraph) -> Iterator[Result]:
         yield Result("PyG's memory / GCN's", saving, 4.0)
 
 
+class _Message(MessagePassing):
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor, edges: Tensor, e: Tensor) -> Tensor:
+        return self.propagate(edges, x=x, e=e)
+
+    def message(self, x_j: Tensor, x_i: Tensor, e: Tensor) -> Tensor:
+        return self.function(x_j, x_i, e)
+
+
+def own_layers(nodes: int, count: int, width: int, device: torch.device) -> Iterator[Result]:
+    """Forward and backward, against PyG under torch.compile."""
+    edges = _synthetic.edges("grid", nodes, count, range(count), 0).to(device)
+    graph = gs.DistGraph(edges, nodes)
+    edges = edges[:, graph.edge_ids]
+    x, e = (
+        torch.randn(nodes, width, device=device).requires_grad_(),
+        torch.randn(count, 16).to(device),
+    )
+    mlp = nn.Sequential(nn.Linear(2 * width + 16, width), nn.SiLU(), nn.Linear(width, width))
+    mlp, lin = mlp.to(device), nn.Linear(16, width).to(device)
+    ours, theirs = (
+        kind(width, width // 4, 4).to(device) for kind in (gs.nn.TransformerConv, TransformerConv)
+    )
+    ours.load_state_dict(theirs.state_dict())
+
+    def by_message(fn: Callable[..., Tensor]) -> tuple[Work, Work]:
+        layer = torch.compile(_Message(fn))
+        return lambda: gs.dist_message(fn, x, graph, e), lambda: layer(x, edges, e)
+
+    compiled = torch.compile(theirs)
+    for name, module, target, forwards in (
+        ("mlp", mlp, 4.0, by_message(lambda *rows: mlp(torch.cat(rows, 1)))),
+        ("filter", lin, 1.5, by_message(lambda u, _, e: u * lin(e))),
+        ("attention", ours, 2.0, (lambda: ours(x, graph), lambda: compiled(x, edges))),
+    ):
+        modules = module, theirs if module is ours else module
+
+        def step(forward: Work, of: nn.Module) -> Work:
+            return lambda: torch.autograd.grad(forward(), [x, *of.parameters()], x.detach())[0]
+
+        yield Result(
+            f"{name} / compiled PyG", checked_speedup(*map(step, forwards, modules)), target
+        )
+
+
 def measure(
     kind: str, args: argparse.Namespace, device: torch.device
 ) -> Iterator[tuple[int, Result]]:
     nodes = args.nodes
+    if kind == "grid":  # an eighth of the size, since the baselines hold several rows per edge
+        width = args.widths[0]
+        yield from (
+            (width, each) for each in own_layers(nodes // 8, args.edges // 8, width, device)
+        )
+        return
     edges = _synthetic.edges(kind, nodes, args.edges, range(args.edges), 0).to(device)
     graph, plan = (
         gs.DistGraph(edges, nodes, partitioner="even"),
@@ -127,13 +181,14 @@ def main() -> int:
     parser.add_argument("--edges", type=int, default=1 << 25)
     parser.add_argument("--widths", type=int, nargs="+", default=[64, 128, 256])
     parser.add_argument("--device", default="cuda", help='"cpu" only tries out this script')
+    parser.add_argument("--layers", action="store_true", help="dist_message and dist_attention")
     parser.add_argument("--check", action="store_true", help="fail if a target is missed")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "Sparse")
     mesh, missed = gs.init(backend="torch", device=args.device), False
     print(torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "CPU")
     print(f"{'graph':9}{'width':>5}  {'':26}{'ratio':>7}{'target':>8}")
-    for kind in ("rmat", "uniform"):
+    for kind in ("grid",) if args.layers else ("rmat", "uniform"):
         for width, (what, ratio, target) in measure(kind, args, mesh.device):
             if ratio is None:
                 print(f"{kind:9}{width:5}  {what:26}  the baseline runs out of memory")

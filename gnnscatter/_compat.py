@@ -88,6 +88,7 @@ def set_version(tensor: Tensor, version: int) -> None:
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 without_transforms = _C._DisableFuncTorch
 without_torch_function = _C.DisableTorchFunction
+with_torch_function = _C._EnableTorchFunction
 profiler_enabled: Callable[[], bool] = torch.autograd._profiler_enabled
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 _dispatch_modes = _C._len_torch_dispatch_stack
@@ -234,6 +235,11 @@ def uncompiled(module: nn.Module) -> nn.Module:
 #: The attribute of a module that lists what DDP leaves alone.
 DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
 work_from_future: Callable[[torch.futures.Future], dist.Work] = _create_work_from_future
+
+
+def has_hooks(module: nn.Module) -> bool:
+    own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks
+    return any((*own, module._backward_pre_hooks)) or bool(nn.modules.module._has_any_global_hook())
 
 
 def non_persistent_buffers(module: nn.Module) -> set[str]:

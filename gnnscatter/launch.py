@@ -7,11 +7,13 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -31,6 +33,7 @@ def spawn(
     nprocs: int,
     *args: Any,
     deadline: float | None = None,
+    bind: bool = True,
     **init_options: Any,
 ) -> list[_T]:
     """Run `fn(mesh, *args)` on `nprocs` new ranks, and return their results in rank order.
@@ -44,13 +47,15 @@ def spawn(
     Args:
         deadline: seconds that the whole job may take. With or without it, once one rank has
             returned the others have the job's `timeout` to follow.
+        bind: keep each rank of a CPU job on its own share of the cores, as MPI does. Else a rank
+            that wakes may land on its peer's core, and a short step takes twice as long.
         init_options: passed to `gs.init`.
     """
     if not isinstance(nprocs, int) or nprocs < 1:
         raise ValueError(f"nprocs must be a positive integer, but is {nprocs!r}")
     if deadline is not None and not (isinstance(deadline, int | float) and deadline > 0):
         raise ValueError(f"deadline must be a positive number of seconds, but is {deadline!r}")
-    job = pickle.dumps((fn, args, init_options))  # by value: torch's pickler would share tensors
+    job = pickle.dumps((fn, args, bind, init_options))  # by value: torch would share tensors
     ends_at = time.monotonic() + (math.inf if deadline is None else deadline)
     listener = socket.create_server(("127.0.0.1", 0))  # held from here on, so nobody can take it
     port = listener.getsockname()[1]
@@ -138,14 +143,35 @@ def _run_rank(rank: int, size: int, pipe: Connection, port: int, job: bytes) -> 
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(len(usable_cores()[1]) // size, 1))
     try:
-        fn, args, options = pickle.loads(job)
-        report = pickle.dumps((True, fn(init(**options), *args)))
+        fn, args, bind, options = pickle.loads(job)
+        mesh = init(**options)
+        if bind and mesh.device.type == "cpu" and sys.platform == "linux":
+            share = _share_of_cores(sorted(usable_cores()[1], key=_place_of_core), rank, size)
+            if len(share) >= torch.get_num_threads():
+                os.sched_setaffinity(0, share)
+        report = pickle.dumps((True, fn(mesh, *args)))
     except BaseException as error:
         pipe.send_bytes(_pickled_error(error, rank))
         leave(linger=False)
     else:
         pipe.send_bytes(report)
         shutdown()
+
+
+def _share_of_cores(cores: list[int], rank: int, size: int) -> list[int]:
+    """All cores are dealt out, so two jobs on a host load them as evenly as they would unbound.
+
+    Those that are left over belong to every rank; with more ranks than cores, that is all of them.
+    """
+    each = len(cores) // size
+    return cores[rank * each : (rank + 1) * each] + cores[size * each :]
+
+
+def _place_of_core(core: int) -> list[int]:
+    """Sorts the cores of a socket together, and the threads of a core."""
+    folder = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
+    files = [folder / "physical_package_id", folder / "core_id"]
+    return [*(int(file.read_text()) for file in files if file.exists()), core]
 
 
 def _pickled_error(error: BaseException, rank: int) -> bytes:

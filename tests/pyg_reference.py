@@ -82,7 +82,7 @@ def doubles():
         torch.set_default_dtype(torch.float32)
 
 
-def assert_exact(mesh, model, args, out, *, prepare=gs.parallelize, **kwargs):
+def assert_exact(mesh, model, args, out, *, prepare=gs.parallelize, buffers=True, **kwargs):
     """Outputs, buffers, and the gradients of parameters and inputs, over two calls.
 
     `out` has an `Arg` for each result that comes back as rows, and None for a whole one.
@@ -115,7 +115,8 @@ def assert_exact(mesh, model, args, out, *, prepare=gs.parallelize, **kwargs):
             mine = mine + (y * part(factors)).sum() / (1 if rows else mesh.graph_size)
         for a, b in zip(gradients(ours, mine), gradients(model, total), strict=True):
             close(gs.comm.all_reduce(a.to(mesh.device)), b)
-        close(dict(ours.named_buffers()), dict(model.named_buffers()))
+        if buffers:
+            close(dict(ours.named_buffers()), dict(model.named_buffers()))
 
 
 def each_case(cases, check):

@@ -90,8 +90,8 @@ def higher_derivatives(mesh):
     for additive in False, True:
         problem = Problem(mesh, 2, 3, additive=additive)
         assert_same_derivatives(
-            lambda *inputs: problem.ours(*inputs, masked=True),  # noqa: B023
-            lambda *inputs: problem.theirs(*inputs, masked=True),  # noqa: B023
+            lambda *inputs: problem.ours(*inputs, masked=True),
+            lambda *inputs: problem.theirs(*inputs, masked=True),
             problem.wholes,
             problem.parts,
             problem.graph.shard,

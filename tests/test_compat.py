@@ -88,6 +88,40 @@ def test_a_checkpoint_does_not_repeat_what_is_never_recomputed(x):
     assert not RUNS and torch.allclose(x.grad, 2 * (2 * x).cos())
 
 
+def test_autograd_nodes_are_numbered_in_order(x):
+    old, number, new = x * 2, c.next_autograd_node(), x * 3
+    assert c.autograd_node_of(x) < c.autograd_node_of(old) < number <= c.autograd_node_of(new)
+
+
+def test_modes_can_be_turned_on_again(x):
+    with BaseTorchFunctionMode(), c.without_torch_function():
+        assert not torch.overrides.has_torch_function_unary(x)
+        with c.with_torch_function():
+            assert torch.overrides.has_torch_function_unary(x)
+
+
+def test_hooks_are_seen():
+    module = nn.ReLU()
+    for register in module.register_forward_hook, nn.modules.module.register_module_forward_hook:
+        with register(print):
+            assert c.has_hooks(module)
+        assert not c.has_hooks(module)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_the_graph_is_broken_only_where_that_is_allowed(x, whole):
+    def step(x):
+        x = x.sin()
+        if not c.needs_one_graph():
+            c.break_graph()
+        return x.cos()
+
+    torch.compiler.reset()
+    found = []
+    torch.compile(step, backend=lambda graph, _: found.append(graph) or graph, fullgraph=whole)(x)
+    assert len(found) == 2 - whole
+
+
 def test_only_compiled_code_gets_a_decomposition():
     LIBRARY.define("same(Tensor x) -> Tensor")
     LIBRARY.impl("same", torch.clone, "CompositeExplicitAutograd")

@@ -21,6 +21,14 @@ KERNELS = {
     "gather.cu": {f"{op}_{size}" for op in ("gather", "send", "fetch") for size in WORDS},
     "reduce.cu": {f"{how}_{shape}" for how in ("sum", "max", "min") for shape in SHAPES},
     "edges.cu": {f"{op}_{shape}" for op in ("dot", "tied_dot", "tied_sum") for shape in SHAPES},
+    "attention.cu": {"join"}
+    | {
+        f"{part}_{logit}_{shape}"
+        for part in ("forward", "by_target", "by_source")
+        for logit in ("dot", "additive")
+        for shape in SHAPES
+    },
+    "tiles.cu": {f"{op}_{shape}" for op in ("read", "add") for shape in SHAPES},
     "dropout.cu": {f"dropout_{dtype}_{shape}" for dtype in FLOATS for shape in SHAPES},
     "rma.cu": {"meet", "probe", "put"},
 }

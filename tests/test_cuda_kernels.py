@@ -7,7 +7,7 @@ from cuda_pools import gpu  # noqa: F401
 from reference import close, exact
 
 import gnnscatter as gs
-from gnnscatter._kernels import ACCUMULATOR, Csr, Term, Ties
+from gnnscatter._kernels import ACCUMULATOR, Attention, Csr, Ends, Lookup, Term, Ties
 from gnnscatter._kernels import cuda as kernels
 
 # Around the batch of loads, and around one piece and two; 17,000 makes the pieces longer.
@@ -195,6 +195,74 @@ def check_wide_offsets(mesh):
     exact(out, x[last].expand(2, 1, -1))
 
 
+def check_attention(mesh):
+    device, dtype = mesh.device, torch.float32
+    shapes = [(1, 3, False), (2, 8, False), (1, 136, False), (4, 4, True), (1, 33, True)]
+    for heads, width, additive in shapes:
+        csr, depth = pattern(device, [0, 1, 3, 300, 2, 0]), 1 if additive else width
+        csr.col[-150:] = 3  # a hub among the sources
+        (targets, slots), rows = ends(csr), csr.rows
+        sizes = (
+            (rows, heads, depth),
+            (SOURCES, heads * (depth + width)),
+            (csr.entries, heads, depth),
+        )
+        query, sources, edge = inputs = [torch.randn(size).requires_grad_() for size in sizes]
+        factors, grad = torch.rand(csr.entries, heads), torch.randn(rows, heads, width)
+        key, value = sources[slots].split([heads * depth, heads * width], 1)
+        key, value = key.view(-1, heads, depth) + edge, value.view(-1, heads, width)
+        if additive:
+            logits = torch.nn.functional.leaky_relu(query[targets] + key, 0.3)
+        else:
+            logits, value = 0.3 * (query[targets] * key).sum(2, True), value + edge
+        weights = torch.cat([logits[targets == row].softmax(0) for row in range(rows)])
+        want = torch.zeros_like(grad).index_add(0, targets, weights * factors[..., None] * value)
+
+        given = [t.detach().to(device) for t in (*inputs, factors)]
+        operands, by_source = Attention(*given, 0.3, additive), kernels.group(csr.col, SOURCES)
+        outgoing = Csr(by_source.ptr, targets.to(device)[by_source.col]), by_source.col
+        y, stats = (torch.empty(rows, heads, n, dtype=dtype, device=device) for n in (width, 2))
+        grads = [torch.empty_like(t) for t in given[:3]]
+        kernels.attend(y, stats, csr, operands)
+        kernels.attend_backward(grads, csr, outgoing, operands, y, stats, grad.to(device))
+        close([y, *grads], [want, *torch.autograd.grad(want, inputs, grad)], rtol=1e-4, atol=1e-4)
+
+
+def check_tiles(mesh):
+    device = mesh.device
+    for dtype, width in itertools.product((torch.float32, torch.float64, torch.int64), (3, 8)):
+        own, ghosts, other, rows = (
+            small(n, width, dtype=dtype, device=device) for n in (6, 4, 5, 400)
+        )
+        sources, targets = (
+            torch.randint(10, (400,)).int().to(device),
+            torch.randint(5, (400,)).to(device),
+        )
+        targets[:300] = 2
+        a, both = Lookup(sources, own, ghosts), torch.cat([own, ghosts])[sources]
+        for product in False, True:
+
+            def read(out):
+                kernels.read_pairs(out, a, Lookup(targets, other), product)
+
+            want = both * other[targets] if product else both + other[targets]
+            exact(written(read, (400, width), dtype, device), want)
+
+            def add(out):
+                kernels.add_rows(out.copy_(other), Ends(targets), rows, a if product else None)
+
+            want = other.cpu().index_add(0, targets.cpu(), (rows * both if product else rows).cpu())
+            exact(written(add, (5, width), dtype, device), want)
+
+
+def test_attention(gpu):
+    gpu.run(check_attention, 1, backend="torch")
+
+
+def test_tiles(gpu):
+    gpu.run(check_tiles, 1, backend="torch")
+
+
 def test_gather(gpu):
     gpu.run(check_gather, 1, backend="torch")
 
@@ -227,3 +295,5 @@ if __name__ == "__main__":  # in one process, for compute-sanitizer
     one_rank = gs.init(backend="torch", device="cuda")
     for check in (check_gather, check_reduce, check_same_bits, check_edges):
         check(one_rank)
+    check_attention(one_rank)
+    check_tiles(one_rank)

@@ -226,7 +226,7 @@ def closures(mesh):
                 twice = mean.sin()
 
                 def fn(u, v, *_):
-                    return after(layer(u * mean + v * twice)) / 9  # noqa: B023
+                    return after(layer(u * mean + v * twice)) / 9
 
                 with tiles_of(8):
                     h = (
@@ -258,19 +258,16 @@ def test_a_nan_in_a_node_without_edges_reaches_nothing(pool):
 
 def messages_too(mesh):
     problem, (parameters, traced, recorded, _) = Problem(mesh), functions(mesh.device)
+    wholes = problem.x.to(mesh.device), problem.e.to(mesh.device)
+
+    def with_messages(fn, x, graph, e, **options):
+        y, messages = gs.dist_message(fn, x, graph, e, return_messages=True, **options)
+        close(messages, problem.by_edge(problem.plainly(fn, *wholes)[1]))
+        return (y + 2 * gs.dist_scatter(messages, graph.dst)) / 3
+
     for fn in traced["mlp"], traced["filter"], recorded["through a view"]:
-
-        def with_messages(call):
-            def second_call(fn, x, graph, e, **options):
-                y, messages = call(fn, x, graph, e, return_messages=True, **options)
-                close(messages, problem.by_edge(problem.plainly(fn, *wholes)[1]))
-                return (y + 2 * gs.dist_scatter(messages, graph.dst)) / 3
-
-            return second_call
-
-        wholes = problem.x.to(mesh.device), problem.e.to(mesh.device)
         for order in 1, 2:
-            problem.compare(fn, parameters, order=order, wrap=with_messages)
+            problem.compare(fn, parameters, order=order, wrap=lambda _: with_messages)
 
 
 def test_the_messages_are_returned_with_their_gradients(pool):
@@ -292,7 +289,7 @@ def other_inputs(mesh):
             with tiles_of(8):
                 y = gs.dist_message(
                     lambda u, v, k: u * rows[k] + v, pair, graph, own_kinds, reduce=reduce
-                )  # noqa: B023
+                )
             exact(y, gs.dist_scatter(messages[graph.edge_ids], graph.dst, reduce=reduce))
     spread = gs.DistTensor(pair[0], graph.src_partition)
     y = gs.dist_message(lambda u, v: u if v is None else None, (spread, None), graph)

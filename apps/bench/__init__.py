@@ -1,4 +1,4 @@
-"""`gnnscatter bench`: time gather, scatter, a GCN or a ring, and check the result."""
+"""`gnnscatter bench`: time an operation, a layer or a GCN, and check the result."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .._job import add_job_arguments, count, launch
 from ..partition import add_file_options
+from ._layers import KINDS as LAYER_KINDS
 from ._measure import measure
 
 _FORMAT = {"format": "gnnscatter-bench", "version": 1}
@@ -18,7 +19,7 @@ def _counts(text: str) -> list[int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("case", choices=["gather", "scatter", "gcn", "ring"])
+    add("case", choices=["gather", "scatter", "gcn", "ring", *LAYER_KINDS])
     add("--graph", default="uniform", help="uniform, rmat, grid or a graph file")
     add("--dtype", default="float32", choices=["float64", "float32", "bfloat16", "float16"])
     add("--mini-batch-size", type=count, help="samples per step (default: one per replica)")
@@ -30,11 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-rows", type=count, help="input rows (default: 131072; for scatter, 2097152)")
     add("--num-cols", type=count, default=64)
     add("--out-rows", type=count, help="output rows (default: 2097152; for scatter, 131072)")
-    add = parser.add_argument_group("gcn").add_argument
+    add = parser.add_argument_group("gcn, mlp, filter and attention").add_argument
     add("--num-vertices", type=count, default=1 << 17)
     add("--num-edges", type=count, help="default: 16 per vertex")
     add("--num-features", type=count, default=64)
-    add("--num-layers", type=count, default=3)
+    add("--num-layers", type=count, default=3, help="for gcn")
     add_file_options(parser)
     add_job_arguments(parser, ranks=_counts)
     add = parser.add_mutually_exclusive_group().add_argument

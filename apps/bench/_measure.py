@@ -17,9 +17,10 @@ from .._job import say
 from ._case import Case
 from ._gcn import Gcn
 from ._indexed import Indexed
+from ._layers import KINDS, Layer
 from ._ring import Ring
 
-_CASES: dict[str, Callable[..., Case]] = {"gcn": Gcn, "ring": Ring}
+_CASES: dict[str, Callable[..., Case]] = {"gcn": Gcn, "ring": Ring} | dict.fromkeys(KINDS, Layer)
 
 
 def measure(mesh: gs.Mesh, args: argparse.Namespace) -> dict[str, Any]:
@@ -108,7 +109,7 @@ def _compare(case: Case, seconds: float) -> dict[str, Any]:
         spent = statistics.median(turn[1] for turn in turns)
         ratio = statistics.median(turn[1] / turn[0] for turn in turns)
         baselines[name] = {"seconds": spent, "ratio": ratio}
-        say(mesh, f"{name:>14}:{spent * 1e3:10.2f} ms; gnnscatter is {ratio:.2f}x as fast")
+        say(mesh, f"{name:>15}:{spent * 1e3:10.2f} ms; gnnscatter is {ratio:.2f}x as fast")
     source, target = torch.ones(2, 1 << 26, dtype=torch.float32, device=mesh.device)
     copying = min(_timed(mesh, lambda: target.copy_(source)) for _ in range(5))
     bandwidth = 2 * source.nbytes * mesh.size / copying

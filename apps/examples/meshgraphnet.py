@@ -29,9 +29,11 @@ class Block(nn.Module):
     def forward(
         self, senders: Tensor, receivers: Tensor, edges: Tensor, graph: gs.DistGraph
     ) -> tuple[Tensor, Tensor]:
-        ends = gs.dist_gather(senders, graph.src), gs.dist_gather(receivers, graph.dst)
-        edges = edges + self.edge_mlp(torch.cat([edges, *ends], dim=1))
-        arrived = gs.dist_scatter(edges, graph.dst)
+        def update(sender: Tensor, receiver: Tensor, edge: Tensor) -> Tensor:
+            return edge + self.edge_mlp(torch.cat([edge, sender, receiver], dim=1))
+
+        ends = senders, receivers
+        arrived, edges = gs.dist_message(update, ends, graph, edges, return_messages=True)
         return receivers + self.node_mlp(torch.cat([receivers, arrived], dim=1)), edges
 
 

@@ -96,9 +96,13 @@ def leaves(arguments: dict[str, Any]) -> list[tuple[Any, tuple]]:
 
 
 class Call:
-    """One call of a model. Building it and both methods are collective."""
+    """One call of a model. Building it and both methods are collective.
 
-    def __init__(self, found: list[tuple[Any, tuple]], kinds: Mapping[str, str]) -> None:
+    `inward` must get the leaves in the order of `found`. `note` is a small JSON value that travels
+    with the arguments' shapes, and `notes` has every rank's.
+    """
+
+    def __init__(self, found: list[tuple[Any, tuple]], kinds: Mapping[str, str], note: Any) -> None:
         job, self._kinds = current_job(), {"ptr": "whole", **kinds}
         graphs = [(leaf, path) for leaf, path in found if isinstance(leaf, DistGraph)]
         with job.graph.checking():
@@ -107,6 +111,9 @@ class Call:
         numbers = tuple(routing_of(graph.src).gather.number for graph, _ in graphs)
         tensors = tuple(path for leaf, path in found if isinstance(leaf, Tensor | DistTensor))
         job.graph.check_collective(header(OP, graphs=numbers, tensors=tensors))
+        shapes = [list(leaf.shape) for leaf, _ in found if isinstance(leaf, Tensor)]
+        self.notes, every = zip(*job.graph.all_gather_json([note, shapes]), strict=True)
+        self._shapes = zip(*every, strict=True)
         self._records = any(isinstance(leaf, DistTensor) for leaf, _ in found)
         self._has_graph, self._given = bool(graphs), list[Layout]()
         self._labels: dict[Layout, set] = {}
@@ -146,7 +153,7 @@ class Call:
         return DistTensor(local, rows.partition, leaf.axis) if self._records else local
 
     def _tensor(self, x: Tensor, path: tuple) -> Tensor:
-        shapes = share("reading the arguments", list(x.shape))
+        shapes = list(next(self._shapes))
         axis, fitting, kind = 0, [], self._kinds.get(path[0])
         if x.dim() and kind != "whole" and all(len(shape) == x.dim() for shape in shapes):
             if not self._labels:  # with no graph, the first tensor says how rows are split

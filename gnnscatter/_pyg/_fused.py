@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,8 +12,9 @@ from .._compat import PYG_CACHES, version
 from .._engine import Plan
 from ..graph import DistGraph
 from ..nn import propagate as gcn_propagate
-from ..ops import dist_aggregate, dist_gather
+from ..ops import dist_aggregate, dist_gather, traced_message
 from ._layout import Layout, everywhere
+from ._messages import arguments_of, is_watched, left_as_it_was
 from ._provenance import traced
 from ._tensor import RowShardedTensor, graph_of, outside_the_model, rows_of, split
 
@@ -31,28 +33,35 @@ _WEIGHTS = (
 _REDUCTIONS = {f"{how.title()}Aggregation": how for how in ("sum", "mean", "max", "min")}
 
 
-def _pyg_owner(layer: Any, method: str) -> str | None:
+def pyg_owner(layer: Any, method: str) -> str | None:
     """The class of PyG's from which the layer has this method."""
     function = getattr(layer, method)
     ours = str(getattr(function, "__module__", "")).startswith("torch_geometric.")
     return function.__qualname__.partition(".")[0] if ours else None
 
 
-def _reduction(layer: Any) -> str | None:
-    """How the layer combines messages, if it does nothing else with them and nobody watches."""
-    steps = ("propagate", "message", "aggregate")
+def reduction_of(layer: Any) -> str | None:
+    """How the layer combines messages, if it does so as PyG does and nobody watches."""
+    steps = ("propagate", "message", "aggregate", "edge_update")
     hooks = [f"_{step}_forward{when}_hooks" for step in steps for when in ("", "_pre")]
     if (
         layer.explain
         or any(getattr(layer, name) for name in hooks)
-        or _pyg_owner(layer, "message") not in _WEIGHTS
-        or {_pyg_owner(layer, "aggregate"), _pyg_owner(layer, "update")} != {"MessagePassing"}
+        or pyg_owner(layer, "aggregate") != "MessagePassing"
         or not str(type(layer).propagate.__module__).endswith(
             ("_propagate", "conv.message_passing")
         )
     ):
         return None
-    return _REDUCTIONS.get(_pyg_owner(layer.aggr_module, "forward") or "") if layer.aggr else None
+    return _REDUCTIONS.get(pyg_owner(layer.aggr_module, "forward") or "") if layer.aggr else None
+
+
+def _reduction(layer: Any) -> str | None:
+    """The same, if the layer also only weights its sources."""
+    weighted = pyg_owner(layer, "message") in _WEIGHTS
+    return (
+        reduction_of(layer) if weighted and pyg_owner(layer, "update") == "MessagePassing" else None
+    )
 
 
 def gcn_forward(call: Override, x: Any, edge_index: Any, edge_weight: Any = None) -> Tensor:
@@ -101,6 +110,8 @@ def propagate(call: Override, edge_index: Any, *args: Any, **kwargs: Any) -> Any
     if not isinstance(edge_index, RowShardedTensor):
         return call.original(edge_index, *args, **kwargs)
     out = None if args else _aggregate(layer, edge_index, kwargs)
+    if out is None and not args:
+        out = _pass_messages(layer, edge_index, kwargs)
     if out is None:
         out = call.original(edge_index, *args, **kwargs)
     if (
@@ -124,7 +135,7 @@ def _aggregate(layer: Any, edge_index: RowShardedTensor, kwargs: dict[str, Any])
     x, like = (pair[j], pair[i]) if isinstance(pair, tuple | list) else (pair, None)
     if j and isinstance(pair, tuple | list) and like is not x:  # PyG reads such a pair in two ways
         return None
-    name = _WEIGHTS[_pyg_owner(layer, "message") or ""]
+    name = _WEIGHTS[pyg_owner(layer, "message") or ""]
     weight, edges = kwargs.get(name), edge_index.rows
     if (
         not (
@@ -150,18 +161,70 @@ def _aggregate(layer: Any, edge_index: RowShardedTensor, kwargs: dict[str, Any])
         return None
     if target is None or size[i] not in (None, target.total):
         return None
-    graph = graph_of(edge_index)
     with outside_the_model():
-        if graph is None or j or not (x.rows.same(edges.ends[1]) and target.same(edges.ends[0])):
-            ends = traced(Tensor.flip, edge_index.local, 0) if j else edge_index.local
-            graph, order = _derived(edges, ends, x.rows, target)
-            weight = None if weight is None else dist_gather(weight, order)
+        graph, order = _graph_between(edge_index, bool(j), x.rows, target)
+        weight = weight if weight is None or order is None else dist_gather(weight, order)
         if weight is None and (graph.edge_weight is not None or graph is not edge_index.graph):
             # Neither the graph's own weights, nor the planning that pays only for a lasting graph.
             weight = x.local.new_ones(len(graph.edge_ids))
         rows = x.local if weight is None else x.local.to(torch.result_type(x.local, weight))
         y = dist_aggregate(rows, graph, weight, dim=x.axis, reduce=reduce)
         return split(y, target, x.axis)
+
+
+def _pass_messages(layer: Any, edge_index: RowShardedTensor, kwargs: dict[str, Any]) -> Any:
+    """The result of `propagate`, or None if `dist_message` cannot be shown to give it."""
+    _, *for_update = inspect.signature(layer.update).parameters
+    if (
+        (reduce := reduction_of(layer)) is None
+        or (edge_index.axis, edge_index.shape[0], edge_index.dim()) != (1, 2, 2)
+        or layer.decomposed_layers > 1
+        or is_watched(layer)
+        or not all(name in kwargs and name[-2:] not in ("_i", "_j") for name in for_update)
+        or (arguments := arguments_of(layer, kwargs)) is None
+    ):
+        return None
+    reverse, edges = layer.flow != "source_to_target", edge_index.rows
+    sizes, (sources, target) = (
+        (kwargs.get("size") or (None, None))[:: 1 - 2 * reverse],
+        arguments.ends,
+    )
+    assert sources is not None
+    if target is None:
+        target = sources if sizes[1] in (None, sources.total) else edges.end_with(sizes[1] or 0)
+    if (
+        target is None
+        or sizes[0] not in (None, sources.total)
+        or sizes[1] not in (None, target.total)
+    ):
+        return None
+    if not all(t.rows.same(edges) for t in arguments.edges.values()):
+        return None
+    with outside_the_model():
+        operands = arguments.operands(layer)
+        with left_as_it_was(layer) as changed:
+            traced_call = traced_message(operands, reduce)
+        if changed or traced_call is None or operands.dim != layer.node_dim % traced_call.rank:
+            return None
+        graph, order = _graph_between(edge_index, reverse, sources, target)
+        if order is not None:
+            if traced_call.drops:  # the ids of such a graph's edges depend on the ranks
+                return None
+            moved = [dist_gather(t, order, dim=operands.dim) for t in operands.edges]
+            operands = operands._replace(edges=moved)
+        out = split(traced_call.run(graph, operands), target, operands.dim)
+    return layer.update(out, **{name: kwargs[name] for name in for_update})
+
+
+def _graph_between(
+    edge_index: RowShardedTensor, reverse: bool, sources: Layout, target: Layout
+) -> tuple[DistGraph, Plan | None]:
+    """Collective. The graph of these edges, and the plan for their rows if it is a new one."""
+    graph, edges = graph_of(edge_index), edge_index.rows
+    if graph and not reverse and sources.same(edges.ends[1]) and target.same(edges.ends[0]):
+        return graph, None
+    ends = traced(Tensor.flip, edge_index.local, 0) if reverse else edge_index.local
+    return _derived(edges, ends, sources, target)
 
 
 def _derived(

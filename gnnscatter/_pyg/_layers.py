@@ -13,6 +13,8 @@ from ..comm import all_reduce
 from ..graph import DistGraph
 from ..nn import BatchNorm, Dropout, MoE, batch_norm
 from ..ops import recomputing
+from ._attention import LAYERS as ATTENTION_LAYERS
+from ._attention import attention_forward
 from ._fused import gcn_forward, propagate
 from ._tensor import (
     RowShardedTensor,
@@ -90,6 +92,9 @@ def override_layer(layer: nn.Module) -> None:
     forward = type(layer).forward
     if forward is pyg.GCNConv.forward:
         Override(layer, "forward", gcn_forward)
+    for name in ATTENTION_LAYERS:
+        if forward is getattr(pyg, name).forward:
+            Override(layer, "forward", attention_forward, name)
     if isinstance(layer, pyg.MessagePassing):
         Override(layer, "forward", _without_graph)
     elif forward is BatchNorm.forward or forward is pyg.BatchNorm.forward:

@@ -7,7 +7,7 @@ import functools
 import inspect
 import pickle
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 from zlib import crc32
 
@@ -91,11 +91,11 @@ def _run(forward: Override, args: tuple, kwargs: dict[str, Any]) -> Any:
     found = leaves(arguments)
     if splitting() or not _is_spread([leaf for leaf, _ in found]):
         return forward.original(*args, **kwargs)
-    call = Call(found, forward.options[0])
+    call = Call(found, forward.options[0], _random_states())
     with replaying_views():
         arguments = mapped(arguments, call.inward)
         args = tuple(map(arguments.pop, names))
-        with _equal_random_numbers(), Splitting():
+        with _equal_random_numbers(call.notes), Splitting():
             results = forward.original(*args, **arguments)
         return mapped(results, call.outward)
 
@@ -113,15 +113,19 @@ def is_edge_index(value: object) -> bool:
     return value.layout is not torch.strided or (integers and value.dim() == 2 == len(value))
 
 
-@contextlib.contextmanager
-def _equal_random_numbers() -> Iterator[None]:
-    """Whole tensors must stay equal on all ranks, also after a dropout or a lazy initialisation."""
+def _random_states() -> list[int]:
+    """A checksum of torch's generators, and one of each of the others."""
     device = current_job().device
     states = [torch.get_rng_state()]
     if device.type == "cuda":
         states.append(torch.cuda.get_rng_state(device))
-    mine = [checksum(torch.cat(states)), *(crc32(pickle.dumps(get())) for _, get, _ in _GENERATORS)]
-    of_torch, *others = zip(*share("comparing random states", mine), strict=True)
+    return [checksum(torch.cat(states)), *(crc32(pickle.dumps(get())) for _, get, _ in _GENERATORS)]
+
+
+@contextlib.contextmanager
+def _equal_random_numbers(states_by_rank: Sequence[list[int]]) -> Iterator[None]:
+    """Whole tensors must stay equal on all ranks, also after a dropout or a lazy initialisation."""
+    of_torch, *others = zip(*states_by_rank, strict=True)
     with contextlib.ExitStack() as stack:
         if len(set(of_torch)) > 1:
             stack.enter_context(seeded(share("sharing a seed", draw())[0]))

@@ -5,10 +5,12 @@ from ._batch_norm import BatchNorm
 from ._batch_norm import batch_norm as batch_norm
 from ._dropout import Dropout
 from ._gat import GATConv
+from ._gat import loop_attributes as loop_attributes
 from ._gcn import GCNConv
 from ._gcn import propagate as propagate
 from ._moe import MoE
 from ._sage import SAGEConv
+from ._transformer import TransformerConv
 
 __all__ = [
     "BatchNorm",
@@ -18,5 +20,6 @@ __all__ = [
     "MoE",
     "SAGEConv",
     "ShardedParameter",
+    "TransformerConv",
     "clip_grad_norm_",
 ]

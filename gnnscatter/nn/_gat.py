@@ -125,7 +125,7 @@ class GATConv(nn.Module):
             y = dist_aggregate(values, edges, weights, dtype=total)
         else:
             mask = self.attention_dropout.mask(edges, self.heads, total)
-            options = {"negative_slope": self.negative_slope, "mask": mask, "dtype": total}
+            options: Any = {"negative_slope": self.negative_slope, "mask": mask, "dtype": total}
             y = ops.additive_attention(by_target, by_source, values, edges, edge=by_edge, **options)
         y = y if self.concat else y.mean(1)
         if self.res is not None and targets is not None:
@@ -163,24 +163,8 @@ class GATConv(nn.Module):
         scores = _scores(attributes, self.lin_edge, self.att_edge)
         if looped is None:
             return scores
-        loops = _scores(self._fill(attributes, graph, looped), self.lin_edge, self.att_edge)
-        return looped.arrange(scores, loops)
-
-    def _fill(self, attributes: Tensor, graph: DistGraph, looped: Any) -> Tensor:
-        """Collective. The attributes of this rank's nodes' loops. Their edges are all here."""
-        nodes, width, fill = graph.node_ids.shape[0], attributes.shape[1], self.fill_value
-        if fill is None or isinstance(fill, int | float):
-            return attributes.new_full((), 1.0 if fill is None else fill).expand(nodes, width)
-        if not isinstance(fill, str):
-            value = torch.as_tensor(fill, dtype=attributes.dtype)
-            return value.to(attributes.device).expand(nodes, width)
-        wide = attributes.to(accumulator(attributes.dtype))
-        # Old loops go to a spare row.
-        owner = dist_gather(torch.arange(nodes, device=wide.device), graph.dst)
-        owner = owner.masked_fill(~looped.kept, nodes)
-        start = wide.new_full((nodes + 1, width), fill == "mul")
-        index = owner[:, None].expand_as(wide)
-        return start.scatter_reduce(0, index, wide, _FILLS[fill], include_self=False)[:nodes]
+        loops = loop_attributes(attributes, graph, looped, self.fill_value)
+        return looped.arrange(scores, _scores(loops, self.lin_edge, self.att_edge))
 
     def _checked(
         self, x: Sides, graph: DistGraph, edge_attr: Features | None
@@ -205,6 +189,23 @@ class GATConv(nn.Module):
             if lin is not None and rows is not None and fit(self, name, lin, rows):
                 nn.init.xavier_uniform_(lin.weight)
         return sources, targets, attributes
+
+
+def loop_attributes(attributes: Tensor, graph: DistGraph, looped: Any, fill: Any) -> Tensor:
+    """Collective. The attributes of this rank's nodes' loops. Their edges are all here."""
+    nodes, width = graph.node_ids.shape[0], attributes.shape[1]
+    if fill is None or isinstance(fill, int | float):
+        return attributes.new_full((), 1.0 if fill is None else fill).expand(nodes, width)
+    if not isinstance(fill, str):
+        value = torch.as_tensor(fill, dtype=attributes.dtype)
+        return value.to(attributes.device).expand(nodes, width)
+    wide = attributes.to(accumulator(attributes.dtype))
+    # Old loops go to a spare row.
+    owner = dist_gather(torch.arange(nodes, device=wide.device), graph.dst)
+    owner = owner.masked_fill(~looped.kept, nodes)
+    start = wide.new_full((nodes + 1, width), fill == "mul")
+    index = owner[:, None].expand_as(wide)
+    return start.scatter_reduce(0, index, wide, _FILLS[fill], include_self=False)[:nodes]
 
 
 def _scores(x: Any, lin: nn.Linear | None, att: Any) -> Tensor:

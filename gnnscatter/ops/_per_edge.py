@@ -22,21 +22,21 @@ class LocalEdges(NamedTuple):
 
     handle: Tensor
     sources: int
-    count: int
+    entries: int
     targets: int
 
     def of_sources(self, halo: Tensor) -> Tensor:
-        return _edge_rows(halo, self.handle, True, False, self.count)
+        return _edge_rows(halo, self.handle, True, False, self.entries)
 
     def of_targets(self, rows: Tensor) -> Tensor:
-        return _edge_rows(rows, self.handle, False, False, self.count)
+        return _edge_rows(rows, self.handle, False, False, self.entries)
 
     def reduce(self, rows: Tensor, how: str) -> Tensor:
-        """Over each destination's edges, as `dist_scatter` does. Rows have an accumulator's type."""
+        """Over each destination's edges, as in `dist_scatter`, in an accumulator's type."""
         if how in ("max", "min"):  # each column is a head, whose weight multiplies a 1
             width = math.prod(rows.shape[1:])
             ones, sizes = rows.new_ones(self.sources, width), [*self[1:], width]
-            y = edge_extreme(ones, rows.reshape(self.count, width), self.handle, how, sizes)
+            y = edge_extreme(ones, rows.reshape(self.entries, width), self.handle, how, sizes)
             return y.view(self.targets, *rows.shape[1:])
         y = _edge_rows(rows, self.handle, False, True, self.targets)
         return y if how == "sum" else mean_of(y, in_degree(self.handle, self.targets, y.dtype))

@@ -29,7 +29,7 @@ class _Kind(NamedTuple):
     """What a variant is compiled for. The last three are 0 if they are left to run time."""
 
     real: str
-    index: str
+    index_type: str
     additive: bool
     heads: int
     depth: int  # of a head's key
@@ -208,7 +208,7 @@ def _backward(kind: _Kind, by_source: bool) -> Kernel:
                 count = min(_CHUNK, starts[row + 1] - first)
                 for j in range(count):
                     e = first + j
-                    u, v = (row, np.int64(cols[e])) if by_source else (np.int64(cols[e]), row)
+                    u, v = (row, int(cols[e])) if by_source else (int(cols[e]), row)
                     coming = cols[min(e + _AHEAD, final)]
                     if by_source:
                         prefetch_row(query + coming * keys_bytes, keys_bytes)
@@ -227,7 +227,7 @@ def _backward(kind: _Kind, by_source: bool) -> Kernel:
                         weights[j * heads + h] = value - noted[3 * (v * heads + h)]
                 exponentials(weights, count * heads)
                 for j in range(count):
-                    far, e = np.int64(cols[first + j]), edges[j]
+                    far, e = int(cols[first + j]), edges[j]
                     u, v = (row, far) if by_source else (far, row)
                     for h in range(heads):
                         i, place, at = v * heads + h, e * heads + h, h * key_bytes
@@ -292,5 +292,5 @@ def attend_backward(
     run(_backward(kind, False), 0, csr.rows, work, csr, args)
     edges = 0 if operands.edge is None and operands.factors is None else order.data_ptr()
     args = (*transpose.addresses, edges, order.itemsize == 8, for_sources.data_ptr(), 0, *last)
-    kind = kind._replace(index=type_name(transpose.col.dtype))
+    kind = kind._replace(index_type=type_name(transpose.col.dtype))
     run(_backward(kind, True), 0, transpose.rows, work, transpose, args)

@@ -117,4 +117,4 @@ def add_rows(out: Tensor, ends: Ends, rows: Tensor, factors: Lookup | None = Non
     kernel = _adder(type_name(out.dtype), indexes, factors is not None, _fixed(rows, width))
     last = (0, 0, 0, 0) if factors is None else _arguments(factors)
     args = (out.data_ptr(), width, rows.shape[0], slots.data_ptr(), rows.data_ptr(), *last)
-    run(kernel, *ends.memo, rows.numel(), None, args)
+    run(kernel, ends.memo[0], ends.memo[1], rows.numel(), None, args)

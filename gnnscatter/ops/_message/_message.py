@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -94,18 +94,24 @@ def dist_message(
 _compat.skip_frame(dist_message.__wrapped__, callees=True)  # type: ignore[attr-defined]
 
 
-def traced_message(
-    operands: Operands, reduce: str
-) -> Callable[[DistGraph, Operands], Tensor] | None:
-    """`dist_message` as a function of a graph and like operands, if `fn` is provably row-wise.
+class Traced(NamedTuple):
+    """A function that is provably row-wise."""
 
-    Not collective, though that function is. It gives None rather than raise for any other `fn`.
-    """
+    run: Callable[[DistGraph, Operands], Tensor]  # `dist_message`, on operands of the same kind
+    rank: int  # how many dimensions its result has
+    drops: bool  # whether it has a dropout
+
+
+def traced_message(operands: Operands, reduce: str) -> Traced | None:
+    """Not collective. For a function that was not written for tiles, and may do anything."""
     if not is_direct(*operands.tensors):
         return None
     try:
-        probe = Probe(operands, Seed())
-    except Exception:
+        probe = Probe(operands, Seed(), harmless=True)
+    except Exception:  # if the fault is not the probe's, the caller's own way will raise it again
+        return None
+    ordinary = all(type(t) in (Tensor, torch.nn.Parameter) for _, t in probe.closure.values())
+    if probe.tape is None or not ordinary or probe.leaks():
         return None
 
     @operation(_OP)
@@ -113,7 +119,7 @@ def traced_message(
         probe.operands = operands
         return rows_back(_Tiled(_call(reduce), probe, graph, reduce, False).run()[0], operands.dim)
 
-    return None if probe.tape is None else run
+    return Traced(run, probe.messages.dim(), probe.recorder.dropouts > 0)
 
 
 def _call(reduce: str) -> Call:
@@ -142,7 +148,7 @@ class _Tiled:
             keeps_messages,
         )
         used = [probe.uses(value) for value in probe.values[: len(self.operands.sources)]]
-        self._ghosts = [
+        self._ghosts: list[Any] = [
             _begin_fetch(call, rows, self.dim, self.edges) if use else None
             for rows, use in zip(self.operands.sources, used, strict=True)
         ]
@@ -256,15 +262,15 @@ class _Tiled:
         ]
         if kinds[0] != kinds[1]:
             raise ValueError(
-                f"fn must return rows of one type and shape, but returned {kinds[0]} for some edges "
-                f"and {kinds[1]} for others"
+                f"fn must return rows of one type and shape, but returned {kinds[0]} for some "
+                f"edges and {kinds[1]} for others"
             )
         return messages
 
     def _finished(
         self, sums: Tensor, degree: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
-        """The function's last linear map. Its bias is in each message, and so `degree` times in a sum."""
+        """The function's last linear map. Its bias counts once for each edge."""
         total = accumulator(torch.promote_types(sums.dtype, weight.dtype))
         with self._without_autocast():
             y = linear(sums.to(total), weight.to(total))
@@ -295,7 +301,7 @@ def _per_edge(operands: Operands, ghosts: list[Any], edges: LocalEdges) -> list[
     for rows, remote in zip(operands.sources, ghosts, strict=True):
         own = rows_first(rows, dim)
         if remote is None:
-            found.append(own.new_zeros(edges.count, *own.shape[1:]))
+            found.append(own.new_zeros(edges.entries, *own.shape[1:]))
         else:
             found.append(edges.of_sources(torch.cat([own, remote])))
     found += [edges.of_targets(rows_first(rows, dim)) for rows in operands.targets]
@@ -308,7 +314,7 @@ def _at_once(
     """The plain formula, under ordinary autograd."""
     edges, dim = local_edges(graph), operands.dim
     found = OnEdges(graph.edge_ids, seed, dim).call(operands.fn, arguments)
-    messages = rows_first(checked_messages(found, edges.count, dim), dim)
+    messages = rows_first(checked_messages(found, edges.entries, dim), dim)
     y = edges.reduce(messages.to(accumulator(messages.dtype)), reduce)
     return y.to(messages.dtype), messages
 

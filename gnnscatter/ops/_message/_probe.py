@@ -7,6 +7,7 @@ may change from call to call.
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from .._rows import local_rows
 from ._operands import Operands
 from ._program import EDGE, SOURCE, TARGET, Program, needed_steps, optimised
 from ._rowwise import out_of_place, rowwise
-from ._tape import Closure, OnEdges, Recorder, Seed, Step, Tape, Value, mapped, name_of
+from ._tape import Closure, OnEdges, Recorder, Seed, Step, Tape, Value, mapped, name_of, overwritten
 
 # Primes, so that neither is mistaken for a width.
 ROWS, _OTHER_ROWS = 13, 11
@@ -98,7 +99,9 @@ class Probe:
         tape: if that holds for any rows, with `constants` behind its Values without rows.
     """
 
-    def __init__(self, operands: Operands, seed: Seed, count: int = ROWS) -> None:
+    def __init__(
+        self, operands: Operands, seed: Seed, harmless: bool = False, count: int = ROWS
+    ) -> None:
         self.operands, self.seed, self.closure = operands, seed, Closure()
         self._arguments, dim = operands.made_up(count), operands.dim
         self._ids = torch.arange(count, device=current_job().device)
@@ -106,7 +109,7 @@ class Probe:
         kinds = zip((SOURCE, TARGET, EDGE), operands[1:4], strict=True)
         places = [*(place for place, tensors in kinds for _ in tensors), EDGE]
         self.places = dict(zip(self.values, places, strict=True))
-        self.recorder = recorder = Recorder(self._ids, seed, dim, self.closure)
+        self.recorder = recorder = Recorder(self._ids, seed, dim, self.closure, harmless)
         calls = [group.calls for group in current_job().groups.values()]
         with failures_as_bad_input(self._arguments):
             found = recorder.record(operands.fn, own_copies(self._arguments, operands), self.values)
@@ -120,7 +123,7 @@ class Probe:
         self.constants.update(self.closure.values())
         self.tape = self._general_tape(result)
         if self.tape is not None and recorder.asks_sizes and count == ROWS:
-            other = Probe(operands, seed, _OTHER_ROWS)
+            other = Probe(operands, seed, harmless, _OTHER_ROWS)
             if other.tape is None or other._outline() != self._outline():
                 self.tape = None
 
@@ -147,6 +150,13 @@ class Probe:
         again = OnEdges(self._ids, self.seed, self.operands.dim).call(self.operands.fn, arguments)
         return not arguments[place].is_floating_point() or not torch.equal(again, self.messages)
 
+    def leaks(self) -> bool:
+        """Whether the function has kept any of its rows, such as in a list. For one with a tape."""
+        kept = [weakref.ref(t) for v, t in self.recorder.tensors.items() if v.per_edge]
+        self.recorder.tensors.clear()
+        self.messages = torch.empty_like(self.messages)
+        return any(ref() is not None and ref() is not self._ids for ref in kept)
+
     def mixes_rows(self) -> Tensor:
         with failures_as_bad_input(self._arguments):
             return mixes_rows(self.operands, self._arguments, self._ids, self.seed, self.messages)
@@ -156,12 +166,10 @@ class Probe:
         if recorder.reads_values or recorder.opaque or not result.per_edge:
             return None
         for step in recorder.steps:
-            if (pure := out_of_place(step)) is not None:
-                if not self._can_overwrite(step):
+            if overwritten(name_of(step.function), step.args, step.kwargs):
+                if not self._can_overwrite(step) or (pure := out_of_place(step)) is None:
                     return None
                 step = pure
-            elif name_of(step.function) == "__setitem__" or "out" in step.kwargs:
-                return None
             if any(value.per_edge for value in step.inputs):
                 steps.append(step)
         general = [rowwise(step, self.operands.dim) for step in needed_steps(steps, [result])]

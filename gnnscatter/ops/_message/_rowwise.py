@@ -18,12 +18,12 @@ _Rule = Callable[[Step, int], Step | None]
 _RULES: dict[Any, _Rule] = {}
 _OPERATORS = ["add", "sub", "mul", "truediv", "pow", "and", "or"]
 _ELEMENTWISE = """
-    abs acos add addcmul asin atan atan2 bool bfloat16 ceil celu clamp clamp_max clamp_min clip clone
-    contiguous cos cosh detach div double elu eq erf exp expm1 float floor ge gelu gt half
-    hardsigmoid hardswish hardtanh le leaky_relu lerp log log1p log_sigmoid logical_and logical_not
+    abs acos add addcmul asin atan atan2 bool bfloat16 ceil celu clamp clamp_max clamp_min clip
+    clone contiguous cos cosh detach div double elu eq erf exp expm1 float floor ge gelu gt half
+    hardsigmoid hardswish hardtanh le leaky_relu lerp log log1p logsigmoid logical_and logical_not
     logical_or long lt masked_fill maximum minimum mish mul nan_to_num ne neg pow reciprocal relu
     relu6 round rsqrt rsub selu sigmoid sign silu sin sinh softplus softsign sqrt square sub tan
-    tanh tanhshrink to true_divide where __rsub__ __rdiv__ __rpow__ __eq__ __invert__
+    tanh tanhshrink to true_divide where __rdiv__ __eq__ __invert__
 """
 
 
@@ -43,7 +43,7 @@ def _rule(names: str) -> Callable[[_Rule], _Rule]:
 
 
 def rowwise(step: Step, dim: int) -> Step | None:
-    """The step in a form for any number of rows along `dim`, or None if it is not known to have one.
+    """The step in a form for any number of rows along `dim`, if it is known to have one.
 
     Its inputs that are `per_edge` have their rows along `dim`, and so have its results.
     """
@@ -60,20 +60,15 @@ def rowwise(step: Step, dim: int) -> Step | None:
 
 
 def out_of_place(step: Step) -> Step | None:
-    """If the step overwrites its first argument: the same without that. Else None."""
+    """The form that makes a new tensor, of a step that overwrites its first argument."""
     name, kwargs = name_of(step.function), step.kwargs
     if kwargs.get("inplace"):
         return step._replace(kwargs=kwargs | {"inplace": False})
     if step.function is Tensor.copy_ and step.args[0].shape == getattr(step.args[1], "shape", None):
         return step._replace(function=_converted, args=(step.args[1], step.args[0].dtype))
-    if name.endswith("_") and not name.endswith("__"):
-        name = name[:-1]
-    elif name in [f"__i{operator}__" for operator in _OPERATORS]:
-        name = f"__{name[3:]}"
-    else:
-        return None
+    function = getattr(Tensor, f"__{name[3:]}" if name.startswith("__i") else name[:-1], None)
     same_types = len({value.dtype for value in step.inputs}) == 1
-    return step._replace(function=getattr(Tensor, name, None) if same_types else None)  # type: ignore[arg-type]
+    return step._replace(function=function) if function and same_types else None
 
 
 def _converted(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -23,6 +23,7 @@ from ._tiling import Tile, Tiling
 #: Tensors by their Value. A Value of the sources has a second entry, `(value, GHOSTS)`.
 Known = dict[Any, Tensor]
 GHOSTS = "ghosts"
+_RECYCLED_BY_MALLOC = 1 << 22  # a tile's tensors; larger ones come from the kernels' pool
 
 
 class Sweep:
@@ -53,7 +54,9 @@ class Sweep:
         self.sums: Any = self._empty(
             tiling.sides[TARGET].own, self._row, accumulator(dtype)
         ).zero_()
-        self.messages: Any = self._empty(edges.count, self._row, dtype) if keeps_messages else None
+        self.messages: Any = (
+            self._empty(edges.entries, self._row, dtype) if keeps_messages else None
+        )
 
     def inputs(self, tile: Tile, known: Known) -> dict[Value, Tensor]:
         """The tile's rows of the nodes and of the edges."""
@@ -63,7 +66,7 @@ class Sweep:
             lookups = [self._lookup(tile, table, known) for table in tables]
             rows = self._empty(count, lookups[0].rows.shape[1:], value.dtype)
             if len(lookups) == 2:
-                self.kernels.read_pairs(rows, *lookups, False)  # type: ignore[call-arg]
+                self.kernels.read_pairs(rows, lookups[0], lookups[1], False)
             else:
                 self.kernels.gather(rows, *lookups[0])
             found[value] = rows.movedim(0, self.dim) if self.dim else rows
@@ -86,7 +89,8 @@ class Sweep:
         if self.extreme:
             _extremes(self.sums, targets.slots, rows, self.extreme)
         else:
-            factor = self.program.factor and self._lookup(tile, self.program.factor, known)
+            table = self.program.factor
+            factor = None if table is None else self._lookup(tile, table, known)
             self.kernels.add_rows(self.sums, targets, rows, factor)
 
     def finish(self, known: Known) -> tuple[Tensor, Tensor | None]:
@@ -159,8 +163,8 @@ class Sweep:
             sizes = [tile.edges.stop - tile.edges.start for tile in self.tiles]
             parts = {v: t.split(sizes, self._dim_of(v)) for v, t in whole.items() if sizes}
             # It keeps every rank in the next derivative, also one without edges.
-            nothing = sum(t.reshape(-1)[:0].sum() for t in map(known.get, wanted))  # type: ignore[union-attr]
-            found = [(nothing * nothing).to(self.program.result.dtype).expand(0, *self._row)]  # type: ignore[union-attr]
+            nothing = sum((known[key].reshape(-1)[:0].sum() for key in wanted), torch.zeros(()))
+            found = [nothing.square().to(self.device, program.result.dtype).expand(0, *self._row)]
             for i, tile in enumerate(self.tiles):
                 inputs = {value: each[i].clone() for value, each in parts.items()}
                 found.append(self._replayed(self.tapes[tile.edges.start], known | inputs))
@@ -228,9 +232,6 @@ class Sweep:
         if math.prod(shape) * dtype.itemsize <= _RECYCLED_BY_MALLOC:
             return torch.empty(shape, dtype=dtype, device=self.device)
         return self.kernels.empty(shape, dtype, self.device)
-
-
-_RECYCLED_BY_MALLOC = 1 << 22
 
 
 def _extremes(out: Tensor, slots: Tensor, rows: Tensor, how: str) -> Tensor:

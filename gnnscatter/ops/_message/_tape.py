@@ -22,6 +22,8 @@ _FIXED = {"dim", "ndim", "ndimension", "dtype", "device", "layout", "element_siz
 _FIXED |= {"is_floating_point", "is_complex", "is_cuda", "is_cpu", "is_sparse", "is_nested"}
 _SIZES = {"shape", "size", "__len__", "numel", "nelement"}
 _AUTOGRAD = {"grad", "backward", "requires_grad_", "register_hook", "retain_grad", "__set__"}
+_IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "pow")}
+_IN_PLACE_OPERATORS |= {f"__i{name}__" for name in ("and", "or", "xor", "mod", "floordiv")}
 _PER_DROPOUT = 0x2B992DDFA23249D5  # arbitrary and odd
 
 
@@ -58,6 +60,13 @@ def name_of(function: Any) -> str:
     """For a property such as `x.shape`, the property's name."""
     name = getattr(function, "__name__", "")
     return getattr(function.__self__, "__name__", "") if name == "__get__" else name
+
+
+def overwritten(name: str, args: tuple, kwargs: dict[str, Any]) -> list[Value]:
+    """What the torch function of this name changes in place."""
+    first = name == "__setitem__" or name in _IN_PLACE_OPERATORS or kwargs.get("inplace")
+    first = first or (name.endswith("_") and not name.endswith("__"))
+    return leaves(args[:1] if first else kwargs.get("out"), Value)
 
 
 def leaves(tree: Any, kind: type) -> list[Any]:
@@ -134,7 +143,10 @@ class OnEdges(TorchFunctionMode):
     def call(self, fn: Callable[..., Any], arguments: Sequence[Tensor]) -> Any:
         IN_A_MESSAGE.append(True)
         try:
-            with self:
+            if torch.compiler.is_compiling():
+                with self:
+                    return fn(*arguments)
+            with _compat.with_torch_function(), self:  # a caller may have turned modes off
                 return fn(*arguments)
         finally:
             IN_A_MESSAGE.pop()
@@ -191,8 +203,12 @@ class Recorder(OnEdges):
         opaque: whether a replay would not have its derivative, as with an autograd.Function.
     """
 
-    def __init__(self, ids: Tensor, seed: Seed, dim: int, closure: Closure) -> None:
+    def __init__(
+        self, ids: Tensor, seed: Seed, dim: int, closure: Closure, harmless: bool = False
+    ) -> None:
+        """If it is to be `harmless`, it raises before anything but the edges' rows is changed."""
         super().__init__(ids, seed, dim)
+        self._harmless = harmless
         self.steps: list[Step] = []
         self.tensors: dict[Value, Tensor] = {}
         self.asks_sizes = self.reads_values = self.opaque = False
@@ -217,6 +233,8 @@ class Recorder(OnEdges):
 
     def run(self, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         name, (symbols, named) = name_of(function), mapped((args, kwargs), Tensor, self.value_of)
+        if self._harmless and not all(v.per_edge for v in overwritten(name, symbols, named)):
+            raise ValueError(f"fn changes a tensor from outside, with {name}")
         found = function(*args, **kwargs)
         # An autograd.Function's forward is the one place where torch turns forward mode off.
         in_a_function = self._forward_grad and not _compat.is_forward_grad_enabled()

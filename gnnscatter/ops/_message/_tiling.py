@@ -32,7 +32,7 @@ class Side(NamedTuple):
     """
 
     used: Tensor | None  # the places of the others among the rank's nodes; None if all
-    count: int  # of this rank's nodes
+    nodes: int  # the number of this rank's nodes
     own: int  # how many of them are used; the ghosts' slots follow theirs
     slots: Tensor
 
@@ -42,7 +42,7 @@ class Side(NamedTuple):
     def expand(self, rows: Tensor) -> Tensor:
         if self.used is None:
             return rows
-        return rows.new_zeros(self.count, *rows.shape[1:]).index_copy_(0, self.used, rows)
+        return rows.new_zeros(self.nodes, *rows.shape[1:]).index_copy_(0, self.used, rows)
 
 
 class Tile(NamedTuple):
