@@ -151,7 +151,13 @@ def needs_one_graph() -> bool:
     return bool(tracer.one_graph or tracer.error_on_graph_break)
 
 
-needs_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def thread_count() -> int:
+    """`torch.get_num_threads`, which dynamo cannot trace, though it compiles again if it changes."""
+    return torch.get_num_threads()
+
+
+for _function in needs_one_graph, thread_count:  # `torch.compiler.assume_constant_result`
+    _function._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def break_graph() -> None:

@@ -81,7 +81,7 @@ def test_halves_are_rounded_once(pool, dtype):
     pool.run(first_derivatives, 2, [(4, 8)], 400, dtype, torch.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("shape", [(3, 29), pytest.param((4, 16), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("shape", [(5, 21), pytest.param((4, 16), marks=pytest.mark.slow)])
 def test_large_calls_take_the_kernels_of_their_shape(pool, shape):
     pool.run(first_derivatives, 1, [shape], 2100, torch.float32, 2e-5)
 
@@ -113,7 +113,7 @@ def test_second_derivatives(pool):
 
 def extreme_logits(mesh):
     for count in 60, 4000:
-        problem = Problem(mesh, 3, 29, count, dtype=torch.float32)
+        problem = Problem(mesh, 5, 21, count, dtype=torch.float32)
         # Whole numbers, so that the logits are exact, and equal for the repeats of an edge.
         problem.wholes[:2] = [(t * 3).round() * 2.0**40 for t in problem.wholes[:2]]
         ours, theirs = problem.both(3, scale=1.0)

@@ -122,6 +122,17 @@ def test_the_graph_is_broken_only_where_that_is_allowed(x, whole):
     assert len(found) == 2 - whole
 
 
+def test_compiled_code_follows_the_number_of_threads(x):
+    step = torch.compile(lambda x: x * c.thread_count(), backend="eager", fullgraph=True)
+    threads = torch.get_num_threads()
+    try:
+        for count in 1, 3:
+            torch.set_num_threads(count)
+            assert step(x)[0] == count
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_only_compiled_code_gets_a_decomposition():
     LIBRARY.define("same(Tensor x) -> Tensor")
     LIBRARY.impl("same", torch.clone, "CompositeExplicitAutograd")

@@ -64,6 +64,31 @@ def test_each_operation_compiles_whole(pool, backend, names):
     pool.run(operations, 3, backend, names)
 
 
+def one_cache_for_all_ranks(mesh):
+    """The ranks' forwards are alike. Rank 1 must not load the backward that rank 0 has cached."""
+
+    def step(x):
+        return gs.comm.broadcast(x * 2, 1).sin()
+
+    def compile_in_turn(module, examples):
+        for turn in range(mesh.size):
+            if turn == mesh.rank:
+                compiled = torch._dynamo.lookup_backend("inductor")(module, examples)
+            torch.distributed.barrier()
+        return compiled
+
+    torch.compiler.reset()
+    x = torch.ones(3, device=mesh.device, requires_grad=True)
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        steps = step, torch.compile(step, backend=compile_in_turn, fullgraph=True)
+        close(*(torch.autograd.grad(each(x).sum(), x) for each in steps))
+
+
+@slow
+def test_a_rank_does_not_get_anothers_backward_from_the_cache(pool):
+    pool.run(one_cache_for_all_ranks, 2)
+
+
 def whole_model(mesh, backend, checkpointed):
     model, x, graph = problem(mesh)
     model, x = model.double(), x.double()

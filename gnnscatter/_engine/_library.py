@@ -75,7 +75,10 @@ class Op:
         return ()
 
     def backward(self, ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
-        """The rows' gradients, from the first result's. `ctx.args` has the other arguments."""
+        """The rows' gradients, from the first result's. `ctx.args` has the other arguments.
+
+        It must not ask for the rank: compiled code is cached, and other ranks load it.
+        """
         raise NotImplementedError
 
     def jvp(self, *args: Any, **_: Any) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._checks import check_choice, check_index, check_partition, check_range
+from .._compat import mark_rows_dynamic, thread_count
 from .._control import header, operation
 from .._job import Job, current_job
 from .._kernels import ACCUMULATOR, kernels_for, plain, refuse_capture
@@ -58,7 +59,21 @@ class Plan:
         self.partition = partition
         self.shape = torch.Size((entries,) if samples is None else (samples, entries))
         self._markers = size_marker(entries), size_marker(rows)
-        self._routing = target_of(handle) if is_direct(handle) else None
+        self._routing = routing = target_of(handle) if is_direct(handle) else None
+        self._halo = None
+        if (
+            routing
+            and samples is None
+            and not routing.gather.padding
+            and routing.gather.slots.is_cpu
+        ):
+            slots = routing.gather.slots.detach()
+            mark_rows_dynamic(slots)
+            self._halo = (
+                new_handle(_HaloOf(routing.gather)),
+                size_marker(routing.gather.all_rows),
+                slots,
+            )
 
 
 class Planned(NamedTuple):
@@ -92,6 +107,29 @@ class Routing:
                 counts = self.gather.run(f"{op} (counting for a mean)", ones, True)
                 self._counts[total] = counts.clamp_(min=1).to(total)
         return self._counts[total]
+
+
+class _HaloOf:
+    """In place of a Routing: the same exchange, which gives each slot once."""
+
+    def __init__(self, whole: Gather) -> None:
+        self._whole = whole
+
+    @property
+    def gather(self) -> Gather:
+        return self._whole.halo
+
+
+def halo_for_the_compiler(plan: object, x: Tensor) -> tuple[Tensor, int, Tensor] | None:
+    """In compiled code: a plan of the halo, its number of rows, and each entry's row in it.
+
+    Indexing by those is left to the compiler, which fuses it with the code around it. That is done
+    only where its sums have a fixed order: on one CPU thread. Peers see the same exchange anyway.
+    """
+    if not isinstance(plan, Plan) or plan._halo is None or thread_count() > 1:
+        return None
+    handle, marker, slots = plan._halo
+    return (handle, marker.shape[0], slots) if x.dtype in (torch.float32, torch.float64) else None
 
 
 def planned(plan: Plan) -> Planned:

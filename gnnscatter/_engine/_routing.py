@@ -87,7 +87,7 @@ class Gather(Operator):
         refuse_capture(self.slots.device)
         slots = torch.arange(first, self.all_rows, dtype=self.slots.dtype, device=self.slots.device)
         rows = self.served, self.wanted, self.own_rows
-        return Gather(self.job, -self.number, self.routes, slots, *rows, self.own_rows - first, 0)
+        return Gather(self.job, self.number, self.routes, slots, *rows, self.own_rows - first, 0)
 
     @functools.cached_property
     def by_slot(self) -> Csr:

@@ -232,8 +232,8 @@ class Kernels(Protocol):
     def attend(self, out: Tensor, stats: Tensor, csr: Csr, operands: Attention) -> None:
         """`out[v, h]` sums the messages of row v's entries, weighted by the softmax of the logits.
 
-        `stats[v, h]` gets the largest logit, and the inverse of the softmax's sum. There is at
-        least one head, and a value has at least one column.
+        `stats[v]` gets two numbers per head, in the device's own order: the largest logit, and the
+        inverse of the softmax's sum. There is at least one head, and a value has a column.
         """
 
     def attend_backward(

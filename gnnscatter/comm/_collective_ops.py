@@ -72,11 +72,15 @@ all_reduce = _AllReduce()
 
 
 class _Broadcast(_Elementwise):
-    """On ranks other than `src`, the values of `t` are not used."""
+    """On ranks other than `src`, the values of `t` are not used.
 
-    schema = "broadcast(Tensor t, int src) -> Tensor"
+    `is_src` is an argument because the backward depends on it: ranks share the compiler's cache,
+    whose key holds the arguments alone.
+    """
 
-    def start(self, call: Call, grad: bool, t: Tensor, src: int) -> _Complete:
+    schema = "broadcast(Tensor t, int src, bool is_src) -> Tensor"
+
+    def start(self, call: Call, grad: bool, t: Tensor, src: int, _: bool) -> _Complete:
         group = _checked(call, grad, t, src=src, shape=tuple(t.shape))
         out, work, others = (
             torch.empty(t.shape, dtype=t.dtype, device=t.device),
@@ -94,7 +98,7 @@ class _Broadcast(_Elementwise):
 
     def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor]:
         total = all_reduce(ctx.call, grad, "sum")
-        if current_job().groups[ctx.call.axis].rank == ctx.args[0]:
+        if ctx.args[1]:
             return (total,)
         return (zeros_that_depend_on(total).expand(total.shape),)  # for a second derivative
 

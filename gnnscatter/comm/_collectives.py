@@ -143,7 +143,8 @@ def broadcast(
         ops.check_broadcast(call, t.detach(), src, grad)
     else:
         t = _like_the_source(call, t, src, grad)
-    return result_or_handle(ops.broadcast.begin(call, t, src), call.name, async_op)
+    arrived = ops.broadcast.begin(call, t, src, group.rank == src)
+    return result_or_handle(arrived, call.name, async_op)
 
 
 @operation("broadcast", calls=0)

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._checks import differ
 from .._compat import in_forward_mode, transforms_active
 from .._control import operation
-from .._engine import Call, Op, checking, planned, target_of
+from .._engine import Call, Op, checking, is_direct, planned, target_of
 from .._kernels import ACCUMULATOR, Attention, kernels_for, plain
 from ..graph import DistGraph, check_graph
 from ._graph_ops import gather_halo
@@ -163,7 +163,7 @@ def _attend(
     total, call = ACCUMULATOR[common], Call(f"{op} (edge={edge is not None})")
     sent = [key.flatten(1), value.flatten(1)]
     # Halves travel as halves, so rows of two types take two exchanges.
-    sent = [torch.cat(sent, 1)] if key.dtype == value.dtype else sent
+    sent = [_joined(sent[0], sent[1], edges.sources)] if key.dtype == value.dtype else sent
     halos = [gather_halo(call, rows, edges.handle, edges.sources, False).to(total) for rows in sent]
     del sent
     sources = halos[0] if len(halos) == 1 else torch.cat(halos, 1)
@@ -199,6 +199,32 @@ def _plainly(
         value = value if edge is None else value + edge
     weights = edges.softmax(logits)
     return edges.reduce((weights if mask is None else weights * mask)[..., None] * value, "sum")
+
+
+def _copy(t: Tensor) -> Tensor:
+    """In recycled memory where that can be: fresh pages cost more than the copy."""
+    if not is_direct(t):
+        return t.clone(memory_format=torch.contiguous_format)
+    return kernels_for(t.device).empty(t.shape, t.dtype, t.device).copy_(t)
+
+
+def _joined(key: Tensor, value: Tensor, halo: int) -> Tensor:
+    return _Joined.apply(key, value, halo) if is_direct(key, value) else torch.cat([key, value], 1)
+
+
+class _Joined(torch.autograd.Function):
+    """`cat`, with the result and the gradients in recycled memory."""
+
+    @staticmethod
+    def forward(ctx: Any, key: Tensor, value: Tensor, halo: int) -> Tensor:
+        ctx.widths = [key.shape[1], value.shape[1]]
+        # As large as the halo, whose gradient can then take the same memory.
+        room = kernels_for(key.device).empty((halo, sum(ctx.widths)), key.dtype, key.device)
+        return torch.cat([key, value], 1, out=room[: len(key)]).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *map(_copy, grad.split(ctx.widths, 1)), None
 
 
 def _readable(t: Any) -> Any:
@@ -244,7 +270,7 @@ class _Fused(Op):
     def save(self, ctx: Any, result: tuple[Tensor, Tensor], *operands: Any) -> tuple:
         ctx.set_materialize_grads(False)  # zeros for the statistics would cost a launch
         # A copy, so that the caller may change the result in place.
-        return *operands, result[0].clone(), result[1]
+        return *operands, _copy(result[0]), result[1]
 
     def backward(self, ctx: Any, grad: Tensor | None) -> list[Tensor | None]:
         (*operands, y, stats), needed = ctx.saved_tensors, ctx.needs_input_grad[1:4]

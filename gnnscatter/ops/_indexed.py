@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .._checks import check_choice, check_count, check_index, check_partition, check_rows, differ
 from .._control import INPUT_ERRORS, operation
@@ -16,6 +17,7 @@ from .._engine import (
     can_fetch,
     check_plan_job,
     gather,
+    halo_for_the_compiler,
     is_direct,
     plan_index,
     planned,
@@ -81,6 +83,8 @@ def dist_gather(
         plan = plan_index(index, (), rows.shape[dim], out_of_range)
     handle, count, _, samples = plan
     if x is rows and not dim and not async_op:
+        if is_compiling() and (halo := halo_for_the_compiler(index, rows)):
+            return gather(_GATHER, rows, halo[0], halo[1], False).index_select(0, halo[2])
         return gather(_GATHER, rows, handle, count, False)
     total = count if samples is None else count * samples
     arrived = gather.begin(_GATHER, rows_first(rows, dim, samples), handle, total, False)
@@ -127,6 +131,9 @@ def dist_scatter(
     rows, dim, plan, partition = _planned_entries(src, index, dim_size, dim, out_of_range, reduce)
     handle, _, count, samples = plan
     if src is rows and not dim and not async_op and rows.is_floating_point():
+        if is_compiling() and reduce == "sum" and (halo := halo_for_the_compiler(index, rows)):
+            handle, slots, places = halo
+            rows = rows.new_zeros(slots, *rows.shape[1:]).index_add(0, places, rows)
         return scatter(_SCATTER, rows, handle, count, reduce)
     total = count if samples is None else count * samples
     arrived = scatter.begin(

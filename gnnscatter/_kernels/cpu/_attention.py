@@ -18,11 +18,11 @@ from .._interface import Attention, Csr
 from ._launch import Kernel, address, compiled, inlined, run, type_name
 from ._llvm import LINE, SIZE, pointer, prefetch
 from ._memory import empty
-from ._vectors import EXP_LANES, add_scaled, dot, exp_in_place
+from ._vectors import EXP_LANES, add_scaled, combine, dots, exp_in_place
 
 _CHUNK, _AHEAD, _MOST_PREFETCHED = 32, 4, 16 * LINE
 # A shape is compiled in only for a call that repays the wait, and only if the code stays short.
-_LARGE, _WIDEST = 1 << 17, 1024
+_LARGE, _WIDEST = 1 << 17, 2048
 
 
 class _Kind(NamedTuple):
@@ -31,143 +31,180 @@ class _Kind(NamedTuple):
     real: str
     index_type: str
     additive: bool
+    bare: bool  # known to have neither edges' rows nor factors
     heads: int
     depth: int  # of a head's key
     width: int  # of a head's value
 
 
+# The helpers take addresses, and also the lengths, for the variants that leave those to run time.
+
+
 @functools.cache
-def _arithmetic(real: str, fixed: int) -> tuple[Any, Any]:
-    """`dot` and `add_scaled`, for a length that may be known only at run time."""
-    number = getattr(numba, real)
+def _dots(real: str, fixed_count: int, fixed_length: int) -> Any:
+    size, number = SIZE[real], getattr(numba, real)
 
-    def inner(a: int, b: int, length: int) -> Any:
-        if fixed:
-            return dot(a, b, real, fixed)
-        total = number(0)
-        for f in range(length):
-            total += pointer(a, real)[f] * pointer(b, real)[f]
-        return total
-
-    def add(out: int, factor: Any, x: int, length: int) -> None:
-        if fixed:
-            add_scaled(out, factor, x, real, fixed)
-        else:
+    def dot_products(out: int, a: int, b: int, count: int, length: int) -> None:
+        if fixed_count:
+            dots(out, a, b, real, fixed_count, fixed_length)
+            return
+        for i in range(count):
+            x, y = pointer(a + i * length * size, real), pointer(b + i * length * size, real)
+            total = number(0)
             for f in range(length):
-                pointer(out, real)[f] += factor * pointer(x, real)[f]
+                total += x[f] * y[f]
+            pointer(out, real)[i] = total
 
-    return inlined(inner, real, fixed), inlined(add, real, fixed)
+    return inlined(dot_products, real, fixed_count, fixed_length)
 
 
 @functools.cache
-def _helpers(real: str, additive: bool, fixed_depth: int) -> tuple[Any, Any, Any]:
-    inner, single = _arithmetic(real, fixed_depth)[0], real == "float32"
-    number = getattr(numba, real)
+def _adding(real: str, fixed_count: int, fixed_length: int) -> Any:
+    size = SIZE[real]
 
-    def logit(query: int, key: int, edge: int, depth: int, scale: Any) -> tuple[Any, Any]:
-        """Of one head, and its derivative by the sum or product that it is made from."""
+    def add_runs(out: int, factors: int, x: int, count: int, length: int) -> None:
+        """`out[i] += factors[i] * x[i]`, for `count` runs of `length`."""
+        for i in range(count):
+            factor, at = pointer(factors, real)[i], i * length * size
+            if fixed_count:
+                add_scaled(out + at, factor, x + at, real, fixed_length)
+            else:
+                for f in range(length):
+                    pointer(out + at, real)[f] += factor * pointer(x + at, real)[f]
+
+    return inlined(add_runs, real, fixed_count, fixed_length)
+
+
+@functools.cache
+def _per_head(real: str, fixed: int, how: str) -> Any:
+    code = ("+", "-", "*", "max").index(how)
+
+    def per_head(out: int, a: int, b: int, heads: int) -> None:
+        if fixed:
+            combine(out, a, b, real, fixed, how)
+            return
+        for h in range(heads):
+            x, y = pointer(a, real)[h], pointer(b, real)[h]
+            if code == 3:
+                pointer(out, real)[h] = y if y > x else x
+            else:
+                pointer(out, real)[h] = x + y if code == 0 else x - y if code == 1 else x * y
+
+    return inlined(per_head, real, fixed, code)
+
+
+@functools.cache
+def _helpers(real: str, additive: bool, fixed_heads: int, fixed_depth: int) -> tuple[Any, ...]:
+    single, number, products = (
+        real == "float32",
+        getattr(numba, real),
+        _dots(real, fixed_heads, fixed_depth),
+    )
+    plus, times = (_per_head(real, fixed_heads, how) for how in "+*")
+
+    def logits(
+        out: int, slopes: int, query: int, key: int, edge: int, scales: int, heads: int, depth: int
+    ) -> None:
+        """Of an edge. `slopes` is scratch, or gets the leaky ReLU's derivatives."""
         if additive:
-            total = pointer(key, real)[0] + pointer(query, real)[0]
+            plus(out, key, query, heads)
             if edge:
-                total += pointer(edge, real)[0]
-            scale = scale if total <= 0 else number(1)
+                plus(out, out, edge, heads)
+            for h in range(heads):
+                positive = pointer(out, real)[h] > 0
+                pointer(slopes, real)[h] = number(1) if positive else pointer(scales, real)[h]
         else:
-            total = inner(query, key, depth)
+            products(out, query, key, heads, depth)
             if edge:
-                total += inner(query, edge, depth)
-        return scale * total, scale
+                products(slopes, query, edge, heads, depth)
+                plus(out, out, slopes, heads)
+        times(out, out, slopes if additive else scales, heads)
 
-    def exponentials(values: Any, count: int) -> None:
+    def exponentials(values: int, count: int) -> None:
         if single:
             for at in range(0, count, EXP_LANES):
-                exp_in_place(values.ctypes.data + 4 * at)
+                exp_in_place(values + 4 * at)
         else:
             for at in range(count):
-                values[at] = math.exp(values[at])
+                pointer(values, real)[at] = math.exp(pointer(values, real)[at])
+
+    def fill(start: int, count: int, value: float) -> None:
+        for at in range(count):
+            pointer(start, real)[at] = value
 
     def prefetch_row(start: int, size: int) -> None:
         for offset in range(0, min(size, _MOST_PREFETCHED), LINE):
             prefetch(start + offset)
 
-    variant = real, additive, fixed_depth
-    return (
-        inlined(logit, *variant),
-        inlined(exponentials, *variant),
-        inlined(prefetch_row, *variant),
-    )
+    variant = real, additive, fixed_heads, fixed_depth
+    return tuple(inlined(each, *variant) for each in (logits, exponentials, fill, prefetch_row))
 
 
 @functools.cache
 def _forward(kind: _Kind) -> Kernel:
-    real, index, additive, fixed_heads, fixed_depth, fixed_width = kind
+    """A row's statistics are its heads' peaks, and then the inverses of their sums."""
+    real, index, additive, bare, fixed_heads, fixed_depth, fixed_width = kind
     size, number, lowest = SIZE[real], getattr(numba, real), float(np.finfo(real).min)
-    logit, exponentials, prefetch_row = _helpers(real, additive, fixed_depth)
-    add = _arithmetic(real, fixed_width)[1]
+    logits, exponentials, fill, prefetch_row = _helpers(real, additive, fixed_heads, fixed_depth)
+    plus, minus, times, larger = (_per_head(real, fixed_heads, how) for how in (*"+-*", "max"))
+    add_values = _adding(real, fixed_heads, fixed_width)
 
     def attend(
         begin: int, end: int, ptr: int, col: int, out: int, stats: int,
-        query: int, sources: int, edge: int, factors: int, scale_at: int,
+        query: int, sources: int, edge: int, factors: int, scales: int,
         heads: int, depth: int, width: int,
-    ) -> None:  # fmt: skip
+    ) -> float:  # fmt: skip
         if fixed_heads:
             heads, depth, width = fixed_heads, fixed_depth, fixed_width
-        starts, cols, scale = pointer(ptr, "int64"), pointer(col, index), pointer(scale_at, real)[0]
-        key_bytes, value_bytes, final = depth * size, width * size, starts[end] - 1
-        source_bytes = heads * (key_bytes + value_bytes)
-        # The first `heads` of these rescale what earlier chunks have summed.
-        weights = np.zeros((_CHUNK + 1) * heads + EXP_LANES, number)
+        if bare:
+            edge = factors = 0
+        starts, cols, step = pointer(ptr, "int64"), pointer(col, index), heads * size
+        keys_bytes, values_bytes, final = step * depth, step * width, starts[end] - 1
+        source_bytes = keys_bytes + values_bytes
+        scratch = np.zeros((_CHUNK + 2) * heads + EXP_LANES, number)
+        # `kept` rescales what earlier chunks have summed.
+        spare = np.int64(scratch.ctypes.data)
+        kept, weights = spare + step, spare + 2 * step
         for row in range(begin, end):
-            own, y = query + row * heads * key_bytes, out + row * heads * value_bytes
-            sums, found = pointer(y, real), pointer(stats + row * heads * 2 * size, real)
-            for f in range(heads * width):
-                sums[f] = 0
-            for h in range(heads):
-                found[2 * h], found[2 * h + 1] = lowest, 0
+            y, peaks = out + row * values_bytes, stats + 2 * row * step
+            sums, totals = pointer(y, real), peaks + step
+            fill(y, heads * width, 0.0)
+            fill(peaks, heads, lowest)
+            fill(totals, heads, 0.0)
             for first in range(starts[row], starts[row + 1], _CHUNK):
                 count = min(_CHUNK, starts[row + 1] - first)
-                for j in range(count):
-                    k = first + j
-                    prefetch_row(
-                        sources + cols[min(k + _AHEAD, final)] * source_bytes, source_bytes
-                    )
-                    keys = sources + cols[k] * source_bytes
+                larger(kept, peaks, peaks, heads)  # a copy
+                for k in range(first, first + count):
+                    coming = cols[min(k + _AHEAD, final)]
+                    prefetch_row(sources + coming * source_bytes, source_bytes)
+                    own, key = query + row * keys_bytes, sources + cols[k] * source_bytes
+                    at, extra = weights + (k - first) * step, edge + k * keys_bytes if edge else 0
+                    logits(at, spare, own, key, extra, scales, heads, depth)
+                    larger(peaks, peaks, at, heads)
+                for at in range(kept, weights + count * step, step):
+                    minus(at, at, peaks, heads)
+                exponentials(kept, (count + 1) * heads)
+                if first > starts[row]:
+                    times(totals, totals, kept, heads)
                     for h in range(heads):
-                        at = h * key_bytes
-                        extra = edge + k * heads * key_bytes + at if edge else 0
-                        value = logit(own + at, keys + at, extra, depth, scale)[0]
-                        weights[(j + 1) * heads + h] = value
-                for h in range(heads):
-                    peak = weights[h] = found[2 * h]
-                    for j in range(1, count + 1):
-                        peak = weights[j * heads + h] if weights[j * heads + h] > peak else peak
-                    for j in range(count + 1):
-                        weights[j * heads + h] -= peak
-                    found[2 * h] = peak
-                exponentials(weights, (count + 1) * heads)
-                for h in range(heads):
-                    total = found[2 * h + 1] * weights[h]
-                    for j in range(1, count + 1):
-                        total += weights[j * heads + h]
-                    found[2 * h + 1] = total
-                    if first > starts[row]:
+                        factor = pointer(kept, real)[h]
                         for f in range(h * width, (h + 1) * width):
-                            sums[f] *= weights[h]
-                for j in range(count):
-                    k = first + j
-                    values = sources + cols[k] * source_bytes + heads * key_bytes
-                    for h in range(heads):
-                        weight, at = weights[(j + 1) * heads + h], h * value_bytes
-                        if factors:
-                            weight *= pointer(factors, real)[k * heads + h]
-                        add(y + at, weight, values + at, width)
-                        if edge and not additive:
-                            add(y + at, weight, edge + k * heads * value_bytes + at, width)
+                            sums[f] *= factor
+                for k in range(first, first + count):
+                    at = weights + (k - first) * step
+                    plus(totals, totals, at, heads)
+                    if factors:
+                        times(at, at, factors + k * step, heads)
+                    add_values(y, at, sources + cols[k] * source_bytes + keys_bytes, heads, width)
+                    if edge and not additive:
+                        add_values(y, at, edge + k * values_bytes, heads, width)
             for h in range(heads):
                 # The peak contributes 1, so only a row whose logits are all -inf sums to less.
-                share = number(1) if found[2 * h + 1] < 1 else number(1) / found[2 * h + 1]
-                found[2 * h + 1] = share
+                total = pointer(totals, real)[h]
+                pointer(totals, real)[h] = share = number(1) if total < 1 else number(1) / total
                 for f in range(h * width, (h + 1) * width):
                     sums[f] *= share
+        return scratch[0]  # Numba frees an array after its last use, whoever has its address
 
     return compiled(attend, *kind)
 
@@ -175,87 +212,99 @@ def _forward(kind: _Kind) -> Kernel:
 @functools.cache
 def _backward(kind: _Kind, by_source: bool) -> Kernel:
     """The pass by destination comes first, and fills `notes`: the statistics and `<grad, y>`."""
-    real, index, additive, fixed_heads, fixed_depth, fixed_width = kind
+    real, index, additive, bare, fixed_heads, fixed_depth, fixed_width = kind
     size, number = SIZE[real], getattr(numba, real)
-    logit, exponentials, prefetch_row = _helpers(real, additive, fixed_depth)
-    add_key, (inner, add_value) = _arithmetic(real, fixed_depth)[1], _arithmetic(real, fixed_width)
+    logits, exponentials, fill, prefetch_row = _helpers(real, additive, fixed_heads, fixed_depth)
+    plus, minus, times = (_per_head(real, fixed_heads, how) for how in "+-*")
+    add_keys, add_values = (_adding(real, fixed_heads, n) for n in (fixed_depth, fixed_width))
+    products = _dots(real, fixed_heads, fixed_width)
 
     def attend_backward(
         begin: int, end: int, ptr: int, col: int, order: int, wide: int, out: int, for_edge: int,
         grad: int, y: int, stats: int, notes: int,
-        query: int, sources: int, edge: int, factors: int, scale_at: int,
+        query: int, sources: int, edge: int, factors: int, scales: int,
         heads: int, depth: int, width: int,
-    ) -> None:  # fmt: skip
+    ) -> float:  # fmt: skip
         if fixed_heads:
             heads, depth, width = fixed_heads, fixed_depth, fixed_width
-        starts, cols, scale = pointer(ptr, "int64"), pointer(col, index), pointer(scale_at, real)[0]
-        key_bytes, value_bytes, final = depth * size, width * size, starts[end] - 1
-        keys_bytes, values_bytes = heads * key_bytes, heads * value_bytes
-        source_bytes, noted = keys_bytes + values_bytes, pointer(notes, real)
+        if bare:
+            edge = factors = order = for_edge = 0
+        starts, cols, step = pointer(ptr, "int64"), pointer(col, index), heads * size
+        keys_bytes, values_bytes, final = step * depth, step * width, starts[end] - 1
+        source_bytes = keys_bytes + values_bytes
         out_bytes = source_bytes if by_source else keys_bytes
-        weights = np.zeros(_CHUNK * heads + EXP_LANES, number)
-        slopes, edges = np.zeros_like(weights), np.zeros(_CHUNK, np.int64)
+        scratch, edges = (
+            np.zeros((3 * _CHUNK + 1) * heads + EXP_LANES, number),
+            np.zeros(_CHUNK, np.int64),
+        )
+        spare, block = np.int64(scratch.ctypes.data), _CHUNK * step
+        slopes, pulls, weights = spare + step, spare + step + block, spare + step + 2 * block
         for row in range(begin, end):
             sums = out + row * out_bytes
-            for f in range(out_bytes // size):
-                pointer(sums, real)[f] = 0
+            fill(sums, out_bytes // size, 0.0)
             if not by_source:
-                for i in range(row * heads, (row + 1) * heads):
-                    noted[3 * i] = pointer(stats, real)[2 * i]
-                    noted[3 * i + 1] = pointer(stats, real)[2 * i + 1]
-                    noted[3 * i + 2] = inner(grad + i * value_bytes, y + i * value_bytes, width)
+                noted, at = notes + 3 * row * step, row * values_bytes
+                for i in range(2 * heads):
+                    pointer(noted, real)[i] = pointer(stats + 2 * row * step, real)[i]
+                products(noted + 2 * step, grad + at, y + at, heads, width)
             for first in range(starts[row], starts[row + 1], _CHUNK):
                 count = min(_CHUNK, starts[row + 1] - first)
                 for j in range(count):
-                    e = first + j
-                    u, v = (row, int(cols[e])) if by_source else (int(cols[e]), row)
-                    coming = cols[min(e + _AHEAD, final)]
+                    e, at, coming = first + j, j * step, cols[min(first + j + _AHEAD, final)]
+                    u, v = (row, np.int64(cols[e])) if by_source else (np.int64(cols[e]), row)
                     if by_source:
                         prefetch_row(query + coming * keys_bytes, keys_bytes)
                         prefetch_row(grad + coming * values_bytes, values_bytes)
-                        prefetch(notes + coming * heads * 3 * size)
+                        prefetch(notes + 3 * coming * step)
                         if order:
                             e = pointer(order, "int64")[e] if wide else pointer(order, "int32")[e]
                     else:
                         prefetch_row(sources + coming * source_bytes, source_bytes)
-                    edges[j] = e
-                    for h in range(heads):
-                        at = h * key_bytes
-                        own, key = query + v * keys_bytes + at, sources + u * source_bytes + at
-                        extra = edge + e * keys_bytes + at if edge else 0
-                        value, slopes[j * heads + h] = logit(own, key, extra, depth, scale)
-                        weights[j * heads + h] = value - noted[3 * (v * heads + h)]
+                    edges[j], own, key = e, query + v * keys_bytes, sources + u * source_bytes
+                    extra, upstream = edge + e * keys_bytes if edge else 0, grad + v * values_bytes
+                    logits(weights + at, slopes + at, own, key, extra, scales, heads, depth)
+                    minus(weights + at, weights + at, notes + 3 * v * step, heads)
+                    products(pulls + at, upstream, key + keys_bytes, heads, width)
+                    if edge and not additive:
+                        products(spare, upstream, extra, heads, width)
+                        plus(pulls + at, pulls + at, spare, heads)
                 exponentials(weights, count * heads)
                 for j in range(count):
-                    far, e = int(cols[first + j]), edges[j]
+                    far, e = np.int64(cols[first + j]), edges[j]
                     u, v = (row, far) if by_source else (far, row)
-                    for h in range(heads):
-                        i, place, at = v * heads + h, e * heads + h, h * key_bytes
-                        own, key = query + i * key_bytes, sources + u * source_bytes + at
-                        value_at, upstream = keys_bytes + h * value_bytes, grad + i * value_bytes
-                        pull = inner(upstream, sources + u * source_bytes + value_at, width)
-                        if edge and not additive:
-                            pull += inner(upstream, edge + place * value_bytes, width)
-                        weight = weights[j * heads + h] * noted[3 * i + 1]
-                        factor = pointer(factors, real)[place] if factors else number(1)
-                        change = weight * (pull * factor - noted[3 * i + 2]) * slopes[j * heads + h]
+                    weight, change, noted = (
+                        weights + j * step,
+                        pulls + j * step,
+                        notes + 3 * v * step,
+                    )
+                    own, upstream = query + v * keys_bytes, grad + v * values_bytes
+                    times(weight, weight, noted + step, heads)
+                    if factors:
+                        times(change, change, factors + e * step, heads)
+                    minus(change, change, noted + 2 * step, heads)
+                    times(change, change, weight, heads)
+                    times(change, change, slopes + j * step if additive else scales, heads)
+                    if factors:
+                        times(weight, weight, factors + e * step, heads)
+                    if additive:
+                        plus(sums, sums, change, heads)
+                    else:
+                        other = own if by_source else sources + u * source_bytes
+                        add_keys(sums, change, other, heads, depth)
+                    if by_source:
+                        add_values(sums + keys_bytes, weight, upstream, heads, width)
+                        continue
+                    if edge and not additive:
+                        add_keys(sums, change, edge + e * keys_bytes, heads, depth)
+                    if for_edge:
+                        target = for_edge + e * keys_bytes
+                        fill(target, heads * depth, 0.0)
                         if additive:
-                            pointer(sums, real)[h] += change
+                            plus(target, target, change, heads)
                         else:
-                            add_key(sums + at, change, own if by_source else key, depth)
-                        if by_source:
-                            add_value(sums + value_at, weight * factor, upstream, width)
-                        elif additive:
-                            if for_edge:
-                                pointer(for_edge, real)[place] = change
-                        elif edge:
-                            add_key(sums + at, change, edge + place * key_bytes, depth)
-                            if for_edge:
-                                target = for_edge + place * key_bytes
-                                for f in range(depth):
-                                    pointer(target, real)[f] = 0
-                                add_key(target, change, own, depth)
-                                add_value(target, weight * factor, upstream, width)
+                            add_keys(target, change, own, heads, depth)
+                            add_values(target, weight, upstream, heads, width)
+        return scratch[0]  # Numba frees an array after its last use, whoever has its address
 
     return compiled(attend_backward, *kind, by_source)
 
@@ -263,9 +312,10 @@ def _backward(kind: _Kind, by_source: bool) -> Kernel:
 def _prepared(csr: Csr, operands: Attention) -> tuple[_Kind, int, tuple[int, ...], Tensor]:
     """The variant, the work, the last arguments, and a tensor that those refer to."""
     shape = heads, depth, width = operands.shape
-    work, scale = csr.entries * heads * width, operands.query.new_full((), operands.scale)
-    fixed = shape if work >= _LARGE and depth > 0 and width <= _WIDEST else (0, 0, 0)
-    kind = _Kind(type_name(scale.dtype), type_name(csr.col.dtype), operands.additive, *fixed)
+    work, scale = csr.entries * heads * width, operands.query.new_full((heads,), operands.scale)
+    fixed = shape if work >= _LARGE and heads * width <= _WIDEST else (0, 0, 0)
+    bare = fixed[0] > 0 and operands.edge is None and operands.factors is None
+    kind = _Kind(type_name(scale.dtype), type_name(csr.col.dtype), operands.additive, bare, *fixed)
     return kind, work, (*map(address, (*operands[:4], scale)), *shape), scale
 
 
@@ -286,7 +336,7 @@ def attend_backward(
 ) -> None:
     (for_query, for_sources, for_edge), (transpose, order) = grads, outgoing
     kind, work, last, _scale = _prepared(csr, operands)
-    notes = empty((*stats.shape[:2], 3), stats.dtype, stats.device)
+    notes = empty((stats.shape[0], 3, stats.shape[1]), stats.dtype, stats.device)
     last = (*map(address, (grad, y, stats, notes)), *last)
     args = (*csr.addresses, 0, 0, for_query.data_ptr(), address(for_edge), *last)
     run(_backward(kind, False), 0, csr.rows, work, csr, args)

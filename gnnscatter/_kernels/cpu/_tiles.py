@@ -30,6 +30,7 @@ def _row_finder(index: str) -> Any:
 @functools.cache
 def _reader(real: str, indexes: tuple[str, str], product: bool, fixed: int) -> Kernel:
     size, (first_row, second_row) = SIZE[real], map(_row_finder, indexes)
+    how = "*" if product else "+"
 
     def read_pairs(
         begin: int, end: int, out: int, width: int,
@@ -48,7 +49,7 @@ def _reader(real: str, indexes: tuple[str, str], product: bool, fixed: int) -> K
                 second_row(b, e, row_bytes),
             )
             if fixed:
-                combine(target, x, y, real, fixed, product)
+                combine(target, x, y, real, fixed, how)
             else:
                 for f in range(width):
                     left, right = pointer(x, real)[f], pointer(y, real)[f]
@@ -81,7 +82,7 @@ def _adder(real: str, indexes: tuple[str, str], weighted: bool, fixed: int) -> K
             if fixed and weighted:
                 add_product(target, x, y, real, fixed)
             elif fixed:
-                combine(target, target, x, real, fixed, False)
+                combine(target, target, x, real, fixed, "+")
             else:
                 for f in range(width):
                     value = pointer(x, real)[f]

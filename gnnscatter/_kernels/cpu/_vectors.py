@@ -34,10 +34,15 @@ def _at(builder: Any, address: Any, offset: int, vector: Any) -> Any:
     return builder.bitcast(builder.gep(start, [_I64(offset)]), vector.as_pointer())
 
 
+def _called(builder: Any, function: str, *vectors: Any) -> Any:
+    vector = vectors[0].type
+    name = f"llvm.{function}.v{vector.count}f{32 if vector.element == _REAL['float32'] else 64}"
+    kind = ir.FunctionType(vector, [vector] * len(vectors))
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), vectors)
+
+
 def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    bits = 32 if a.type.element == _REAL["float32"] else 64
-    kind, name = ir.FunctionType(a.type, [a.type] * 3), f"llvm.fmuladd.v{a.type.count}f{bits}"
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [a, b, c])
+    return _called(builder, "fmuladd", a, b, c)
 
 
 def _folded(builder: Any, value: Any, lanes: int) -> Any:
@@ -48,23 +53,46 @@ def _folded(builder: Any, value: Any, lanes: int) -> Any:
     return value
 
 
+def _pair_sums(builder: Any, a: Any, b: Any) -> Any:
+    """The sums of neighbouring lanes: two of `a`'s, then two of `b`'s, and so on, as x86 has it."""
+    lanes = a.type.count
+    evens = [at + i for at in range(0, lanes, 4) for i in (0, 2, lanes, lanes + 2)]
+    masks = (ir.VectorType(_I32, lanes)([i + odd for i in evens]) for odd in (0, 1))
+    return builder.fadd(*(builder.shuffle_vector(a, b, mask) for mask in masks))
+
+
 @intrinsic(prefer_literal=True)
-def dot(_: Any, a: Any, b: Any, real: Any, length: Any) -> Any:
-    """Of the runs at the addresses `a` and `b`."""
-    if not isinstance(real, types.Literal) or not isinstance(length, types.Literal):
+def dots(_: Any, out: Any, a: Any, b: Any, real: Any, count: Any, length: Any) -> Any:
+    """`out[i] = <a[i], b[i]>`, for `count` runs of `length` at each of the addresses a and b."""
+    if not all(isinstance(each, types.Literal) for each in (real, count, length)):
         return None
+    name, runs, size = real.literal_value, count.literal_value, SIZE[real.literal_value]
 
-    def emit(_context: Any, builder: Any, _: Any, args: Any) -> Any:
-        total = None
-        for offset, vector in _pieces(real.literal_value, length.literal_value):
-            x, y = (builder.load(_at(builder, at, offset, vector), align=1) for at in args[:2])
-            if total is None:
-                total = builder.fmul(x, y)
+    def emit(_context: Any, builder: Any, _: Any, args: Any) -> None:
+        def lanes_of(run: int) -> Any:
+            total, start = None, run * length.literal_value * size
+            for offset, vector in _pieces(name, length.literal_value):
+                places = (_at(builder, at, start + offset, vector) for at in args[1:3])
+                x, y = (builder.load(place, align=1) for place in places)
+                if total is None:
+                    total = builder.fmul(x, y)
+                else:
+                    total = _fma(builder, x, y, _folded(builder, total, vector.count))
+            return total
+
+        def put(run: int, sums: Any) -> None:
+            builder.store(sums, _at(builder, args[0], run * size, sums.type), align=1)
+
+        for first in range(0, runs, 4):
+            group = [lanes_of(run) for run in range(first, min(first + 4, runs))]
+            if len(group) == 4 and group[0].type.count >= 4:  # four sums for the price of two
+                halves = _pair_sums(builder, *group[:2]), _pair_sums(builder, *group[2:])
+                put(first, _folded(builder, _pair_sums(builder, *halves), 4))
             else:
-                total = _fma(builder, x, y, _folded(builder, total, vector.count))
-        return builder.extract_element(_folded(builder, total, 1), _I32(0))
+                for run, total in enumerate(group, first):
+                    put(run, _folded(builder, total, 1))
 
-    return getattr(types, real.literal_value)(types.int64, types.int64, real, length), emit
+    return types.void(*[types.int64] * 3, real, count, length), emit
 
 
 @intrinsic(prefer_literal=True)
@@ -122,16 +150,18 @@ def _elementwise(real: str, length: int, operation: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def combine(_: Any, out: Any, a: Any, b: Any, real: Any, length: Any, product: Any) -> Any:
-    """`out = a * b` or `a + b`, for the runs at these addresses."""
-    if not all(isinstance(each, types.Literal) for each in (real, length, product)):
+def combine(_: Any, out: Any, a: Any, b: Any, real: Any, length: Any, how: Any) -> Any:
+    """`out = a + b`, or "-", "*" or "max", for the runs at these addresses. Max ignores a NaN b."""
+    if not all(isinstance(each, types.Literal) for each in (real, length, how)):
         return None
 
     def operation(builder: Any, _: Any, x: Any, y: Any) -> Any:
-        return builder.fmul(x, y) if product.literal_value else builder.fadd(x, y)
+        if how.literal_value == "max":  # a select would become a masked store, which is slow on AMD
+            return _called(builder, "maxnum", x, y)
+        return {"+": builder.fadd, "-": builder.fsub, "*": builder.fmul}[how.literal_value](x, y)
 
     emit = _elementwise(real.literal_value, length.literal_value, operation)
-    return types.void(*[types.int64] * 3, real, length, product), emit
+    return types.void(*[types.int64] * 3, real, length, how), emit
 
 
 @intrinsic(prefer_literal=True)
