@@ -5,6 +5,7 @@ import torch
 from reference import close, exact
 
 from gnnscatter._kernels import ACCUMULATOR, Csr, Term, cpu
+from gnnscatter._kernels.cpu import _dense, _reduce
 from gnnscatter._kernels.cpu._dense import dense
 from gnnscatter.ops import linear
 
@@ -95,6 +96,31 @@ def test_dense_layer_and_two_derivatives(depth, width):
     strided = x.mT.contiguous().mT
     for inputs in (x, weight, bias), (x, weight), (strided, weight):
         exact(derivatives(linear, *inputs), derivatives(torch.nn.functional.linear, *inputs))
+
+
+@pytest.mark.parametrize(("height", "width"), [(1, 16), (13, 21), (64, 64)])
+def test_outer_sums_are_exact_on_any_number_of_threads(height, width):
+    for threads, count in (1, 49), (1, 12_289), (3, 20_000):
+        torch.set_num_threads(threads)
+        a, b = (torch.randint(-3, 4, (count, n)).float() for n in (height, width))
+        exact(cpu.outer_sum(a, b), a.T @ b)
+
+
+def test_wider_registers_give_the_same_bits(monkeypatch):
+    """Where the processor has narrower ones, LLVM splits them."""
+    terms, x = [term(3000, 80, torch.float32, 1)[0]], torch.randn(27_000, 80)
+    results = []
+    for size in 32, 64:
+        monkeypatch.setattr(_reduce, "REGISTER_BYTES", size)
+        monkeypatch.setattr(_dense, "_LANES", size // 4)
+        _reduce._blocking.cache_clear()
+        sums, product = torch.empty(3000, 80), cpu.empty(x.shape, x.dtype, CPU)
+        cpu.reduce(sums, terms)
+        dense(product, x, x[:80], x[0])
+        results.append([sums, product, cpu.outer_sum(x, x)])
+    _reduce._blocking.cache_clear()
+    exact(*results)
+    torch.testing.assert_close(product, x @ x[:80].T + x[0], rtol=1e-4, atol=1e-4)
 
 
 def test_dense_rows_are_independent_and_stay_in_bounds():

@@ -38,7 +38,13 @@ class _Linear(torch.autograd.Function):
 
 def _outer_sum(a: Tensor, b: Tensor) -> Tensor:
     """`a.T @ b`. BLAS is several times slower if the right operand is the very narrow one."""
-    return (b.T @ a).T if b.shape[1] < min(a.shape[1], _NARROW) else a.T @ b
+    if b.shape[1] < min(a.shape[1], _NARROW):
+        return _outer_sum(b, a).T
+    if torch.is_grad_enabled() or not (_is_plain_call(a, b) and a.is_cpu and len(a) >= _FEW_ROWS):
+        return a.T @ b
+    from .._kernels.cpu import outer_sum
+
+    return outer_sum(a, b)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

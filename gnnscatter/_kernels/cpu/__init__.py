@@ -1,7 +1,7 @@
 """The kernel interface on the CPU, in Numba."""
 
 from ._attention import attend, attend_backward
-from ._dense import dense
+from ._dense import dense, outer_sum
 from ._dropout import dropout
 from ._edges import edge_dot, tied_sum
 from ._gather import gather, prepare_gather
@@ -26,6 +26,7 @@ __all__ = [
     "gather",
     "group",
     "load_acquire",
+    "outer_sum",
     "pause",
     "pointer",
     "prepare_empty",

@@ -18,6 +18,7 @@ from .._interface import ACCUMULATOR, Combine, Launch, Like, Sparse, Term
 from ._launch import Kernel, compiled, do_nothing, inlined, is_small, run, type_name
 from ._llvm import (
     LINE,
+    REGISTER_BYTES,
     SIZE,
     accumulate,
     divide,
@@ -31,8 +32,7 @@ from ._llvm import (
     zeroed,
 )
 
-_REGISTER_BYTES = 32
-_BLOCK, _LARGEST_BLOCK = 8, 13  # of AVX2's 16 registers
+_BLOCK, _LARGEST_BLOCK = 8, 13  # of at least 16 registers
 # Calls with fewer elements share one scalar variant, so that they don't wait for the compiler.
 _TINY = 1 << 13
 # Larger outputs would only push the source rows out of the last cache, or out of the core's own.
@@ -66,7 +66,7 @@ _SCALAR, _NOTHING = _Blocking(), _Known()
 @functools.cache
 def _blocking(width: int, heads: int, itemsize: int) -> _Blocking:
     part = width // heads
-    lanes = min(_REGISTER_BYTES // itemsize, 1 << (part.bit_length() - 1))
+    lanes = min(REGISTER_BYTES // itemsize, 1 << (part.bit_length() - 1))
     registers = -(-part // lanes)
     if registers <= _LARGEST_BLOCK:
         return _Blocking(lanes, registers, False, width if heads == 1 else 0)
