@@ -152,7 +152,7 @@ def needs_one_graph() -> bool:
 
 
 def thread_count() -> int:
-    """`torch.get_num_threads`, which dynamo cannot trace, though it compiles again if it changes."""
+    """`torch.get_num_threads`, which dynamo cannot trace. It compiles again after a change."""
     return torch.get_num_threads()
 
 

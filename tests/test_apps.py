@@ -15,6 +15,7 @@ from reference import exact
 import gnnscatter as gs
 
 GCN = "gcn --num-vertices 301 --num-edges 2000 --num-features 5 --num-epochs 2"
+LAYER = "--num-vertices 90 --num-edges 500 --num-features 8 --mini-batch-size 2"
 
 
 def parse(command, words):
@@ -51,6 +52,10 @@ def test_training_does_not_depend_on_the_grid(pool):
         ("gather --num-rows 16 --num-cols 13 --out-rows 24 --mini-batch-size 23", 2),
         ("scatter --num-rows 16 --num-cols 2 --out-rows 8 --mini-batch-size 5 --dtype bfloat16", 2),
         (f"{GCN} --graph grid", 3),
+        *(
+            pytest.param(f"{case} {LAYER}", 3, marks=pytest.mark.slow)
+            for case in ("mlp", "filter", "attention")
+        ),
     ],
 )
 def test_baselines_agree(pool, words, baselines):
@@ -66,7 +71,8 @@ def test_the_ring_counts_each_ranks_packets(pool):
 
 
 def with_a_wrong_operation(mesh, args):
-    owner, name = (gs.nn.GCNConv, "forward") if args.case == "gcn" else (gs, f"dist_{args.case}")
+    special = {"gcn": (gs.nn.GCNConv, "forward"), "mlp": (gs, "dist_message")}
+    owner, name = special.get(args.case, (gs, f"dist_{args.case}"))
     right = getattr(owner, name)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(owner, name, lambda *a, **k: right(*a, **k) * (1 + 0.01 * mesh.rank))
@@ -74,7 +80,7 @@ def with_a_wrong_operation(mesh, args):
             bench.measure(mesh, args)
 
 
-@pytest.mark.parametrize("case", [GCN, "gather", "scatter"])
+@pytest.mark.parametrize("case", [GCN, "gather", "scatter", f"mlp {LAYER}", f"attention {LAYER}"])
 def test_the_check_catches_a_wrong_result(pool, case):
     pool.run(with_a_wrong_operation, 2, parse(bench, f"{case} --num-rows 99 --out-rows 50"))
 

@@ -7,6 +7,8 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 import gnnscatter as gs
 
 CI = Path(__file__).parents[1] / "ci"
@@ -24,7 +26,7 @@ def test_one_failure_hides_no_other_stage(tmp_path):
     python = "-c*) echo sm_90;; *one_pe*) exit 1;; *two_pes*) exit 124;;"
     done = run_script(tmp_path, python)
     results = dict(re.findall(r"(?m)^([a-z-]+) +(\S.*?) +\d+ s$", done.stdout))
-    assert done.returncode == 1 and len(results) == 9
+    assert done.returncode == 1 and len(results) == 10
     assert (results["one-pe"], results["two-pes"]) == ("FAILED", "timed out")
     assert results["commands"] == results["targets"] == "passed"
     assert run_script(tmp_path, python, "compile", "targets").returncode == 0
@@ -35,9 +37,9 @@ def test_no_gpu_or_an_unknown_stage_is_no_pass(tmp_path):
     assert run_script(tmp_path, "-c*) echo sm_90;;", "kernel").returncode == 2
 
 
-def small_benchmark(_):
+def small_benchmark(_, *more):
     gs.shutdown()
-    words = ["", "--device", "cpu", "--nodes", "32", "--edges", "200", "--widths", "4"]
+    words = ["", "--device", "cpu", "--nodes", "32", "--edges", "200", "--widths", "4", *more]
     with mock.patch("sys.argv", words), mock.patch("builtins.print") as printed:
         assert runpy.run_path(str(CI / "gpu_targets.py"))["main"]() == 0
     return [call.args[0] for call in printed.call_args_list]
@@ -47,3 +49,10 @@ def test_the_benchmark_checks_and_times_every_case(pool):
     lines = pool.run(small_benchmark, 1, backend="torch", device="cpu")[0]
     pool.job = None
     assert [line.split()[2] for line in lines[2:]] == ["aggregate", "gather", "scatter", "GCN"] * 2
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_users_layers_runs(pool):
+    lines = pool.run(small_benchmark, 1, "--layers", backend="torch", device="cpu")[0]
+    pool.job = None
+    assert [line.split()[2] for line in lines[2:]] == ["mlp", "filter", "attention"]

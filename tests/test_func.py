@@ -172,7 +172,8 @@ def opchecked(mesh, checks):
         model(x.requires_grad_(), graph)[0].sum().backward()
     for operator, args in recorder.calls.items():
         args = tree_map_only(torch.Tensor, lambda t: t.detach(), args)
-        if args[0] is not None and args[0].is_floating_point():
+        differentiable = operator.name() != "gnnscatter::attend_backward"
+        if differentiable and args[0] is not None and args[0].is_floating_point():
             args[0].requires_grad_()
         if operator.name() in NEW_HANDLES and "test_aot_dispatch_dynamic" in checks:
             continue
@@ -197,4 +198,5 @@ def test_opcheck(pool, checks):
     assert names >= {
         *("gather", "scatter", "softmax", "aggregate", "mean_loss", "edge_sum", "dropout"),
         *("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"),
+        *("attend", "attend_backward", "gather_ghosts", "edge_rows"),
     }

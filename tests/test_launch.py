@@ -13,6 +13,7 @@ from fresh import PATIENCE, Job, is_running, shared_memory, wait_for
 from pool import CONTEXT
 
 import gnnscatter as gs
+from gnnscatter.launch import _share_of_cores
 
 
 @pytest.fixture
@@ -33,6 +34,20 @@ def _place(mesh, offset):
 
 def test_spawn_returns_results_in_rank_order(spawn):
     assert spawn(_place, 2, 10, graph_parallel=1) == [(0, 0, 21), (1, 0, 21)]
+
+
+def _cores(mesh):
+    return os.sched_getaffinity(0)
+
+
+def test_ranks_are_bound_to_shares_that_cover_all_cores(spawn, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    cores = os.sched_getaffinity(0)
+    first, second = spawn(_cores, 2)
+    assert first | second == cores and len(first & second) == len(cores) % 2
+    assert spawn(_cores, 2, bind=False) == [cores, cores]
+    assert [_share_of_cores([*range(7)], rank, 3) for rank in (0, 2)] == [[0, 1, 6], [4, 5, 6]]
+    assert _share_of_cores([4, 5], 2, 3) == [4, 5]
 
 
 class Unpicklable(Exception):

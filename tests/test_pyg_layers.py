@@ -188,6 +188,9 @@ def exact_cases(mesh):
     }
 
 
+FUSED = {"dist_aggregate", "dist_message", "dist_attention", "additive_attention"}
+
+
 def sweep(mesh):
     with doubles():
         classes = exact_cases(mesh)
@@ -198,7 +201,7 @@ def sweep(mesh):
     def check(case):
         with gs.profile() as profile:
             assert_exact(mesh, *case)
-        if "dist_aggregate" in {record.op for record in profile.records}:
+        if FUSED & {record.op for record in profile.records}:
             fused.add(type(case[0]).__name__)
 
     each_case(cases, check)

@@ -56,7 +56,6 @@ class Layer(Case):
             return self._step(lambda x: gs.dist_attention(h := self._heads(x), h, h, self.graph))
         return self._step(lambda x: gs.dist_message(self._message, x, self.graph, self.e))
 
-    @torch.no_grad()
     def check(self) -> float:
         graph, got = self.graph, self.step()[: len(self.x)]
         ends = (graph.src_node_ids, graph.src), (graph.node_ids, graph.dst)
@@ -69,7 +68,8 @@ class Layer(Case):
             torch.searchsorted(nodes, targets[chosen]),
         )
         samples = zip(self.features(sources[chosen]), self.features(nodes), strict=True)
-        want = [self._plainly(*rows, src, dst, self.e[chosen]) for rows in samples]
+        with torch.no_grad():
+            want = [self._plainly(*rows, src, dst, self.e[chosen]) for rows in samples]
         found = [y[probed][order] for y in got]
         return self.error(self._flat(found), self._flat(want), f"the {self.kind} layer")
 

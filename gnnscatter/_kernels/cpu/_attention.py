@@ -181,8 +181,8 @@ def _forward(kind: _Kind) -> Kernel:
                     at, extra = weights + (k - first) * step, edge + k * keys_bytes if edge else 0
                     logits(at, spare, own, key, extra, scales, heads, depth)
                     larger(peaks, peaks, at, heads)
-                for at in range(kept, weights + count * step, step):
-                    minus(at, at, peaks, heads)
+                for logit in range(kept, weights + count * step, step):
+                    minus(logit, logit, peaks, heads)
                 exponentials(kept, (count + 1) * heads)
                 if first > starts[row]:
                     times(totals, totals, kept, heads)
@@ -311,7 +311,7 @@ def _backward(kind: _Kind, by_source: bool) -> Kernel:
 
 def _prepared(csr: Csr, operands: Attention) -> tuple[_Kind, int, tuple[int, ...], Tensor]:
     """The variant, the work, the last arguments, and a tensor that those refer to."""
-    shape = heads, depth, width = operands.shape
+    shape = heads, _, width = operands.shape
     work, scale = csr.entries * heads * width, operands.query.new_full((heads,), operands.scale)
     fixed = shape if work >= _LARGE and heads * width <= _WIDEST else (0, 0, 0)
     bare = fixed[0] > 0 and operands.edge is None and operands.factors is None
