@@ -243,10 +243,10 @@ def _backward(kind: _Kind, by_source: bool) -> Kernel:
             sums = out + row * out_bytes
             fill(sums, out_bytes // size, 0.0)
             if not by_source:
-                noted, at = notes + 3 * row * step, row * values_bytes
+                note, at = notes + 3 * row * step, row * values_bytes
                 for i in range(2 * heads):
-                    pointer(noted, real)[i] = pointer(stats + 2 * row * step, real)[i]
-                products(noted + 2 * step, grad + at, y + at, heads, width)
+                    pointer(note, real)[i] = pointer(stats + 2 * row * step, real)[i]
+                products(note + 2 * step, grad + at, y + at, heads, width)
             for first in range(starts[row], starts[row + 1], _CHUNK):
                 count = min(_CHUNK, starts[row + 1] - first)
                 for j in range(count):
