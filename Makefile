@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Tests start hundreds of processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 READY := .venv/ready
 READY_CUDA := .venv/ready-cuda

@@ -6,9 +6,9 @@ The public API is what this module and the subpackages that it names list in `__
 from . import comm, io, nn, ops, testing, transport
 from ._checkpoint import load, save
 from ._engine import Plan
-from ._parallel import DataParallel, mean_loss
+from ._parallel import DataParallel, count_once, mean_loss
 from ._pyg import parallelize
-from .errors import CollectiveMismatch, RankFailure
+from .errors import CollectiveMismatch, GradientScaleWarning, RankFailure
 from .graph import DistGraph
 from .io import read_graph
 from .launch import spawn
@@ -31,11 +31,13 @@ __all__ = [
     "DataParallel",
     "DistGraph",
     "DistTensor",
+    "GradientScaleWarning",
     "Mesh",
     "Partition",
     "Plan",
     "RankFailure",
     "comm",
+    "count_once",
     "current_mesh",
     "dist_aggregate",
     "dist_attention",

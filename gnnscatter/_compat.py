@@ -4,12 +4,16 @@ When a new release breaks one of them, this is the only file to change.
 """
 
 import contextlib
+import functools
 import itertools
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch._functorch.utils import enable_single_level_autograd_function
@@ -66,6 +70,29 @@ def after_this_backward_node(callback: Callable[[], None]) -> None:
         handle = node.register_hook(hook)
 
 
+@functools.cache
+def before_each_backward(callback: Callable[[tuple, bool], None]) -> None:
+    """From now on, call it with what is differentiated, and whether `.grad` will be added to."""
+    run = torch.autograd._engine_run_backward
+
+    def watched(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        callback(outputs, kwargs.get("accumulate_grad", False))
+        return run(outputs, *args, **kwargs)
+
+    skip_frame(callback, callees=True)
+    torch.autograd._engine_run_backward = skip_frame(watched, callees=False)
+
+
+def makes_scalar(node: Any) -> bool:
+    """Whether the tensor that an autograd node stands for has one element."""
+    return all(size == 1 for result in node._input_metadata for size in result.shape)
+
+
+def is_custom_node(node: Any) -> bool:
+    """Whether its backward is written in Python."""
+    return isinstance(node, _C._FunctionBase)
+
+
 def replaying_views() -> contextlib.AbstractContextManager:
     """Within it, autograd repeats a view's own operation when the view is changed in place.
 
@@ -120,9 +147,112 @@ def make_subclass(kind: type, data: Tensor, requires_grad: bool) -> Any:
     return Tensor._make_subclass(kind, data, requires_grad)
 
 
+def is_only_reference(storages: list[torch.UntypedStorage], place: int) -> bool:
+    """Whether no tensor, and no Python code but this list, has the storage at that place."""
+    return (
+        _C._storage_Use_Count(storages[place]._cdata) == 1 and sys.getrefcount(storages[place]) == 2
+    )
+
+
 def raw_cuda_stream(device: torch.device) -> int:
     """Several times quicker than `torch.cuda.current_stream`."""
     return _C._cuda_getCurrentRawStream(device.index)
+
+
+# Code that no torch function mode sees.
+
+_hidden_calls = [
+    (_SingleLevelFunction, "apply"),
+    (torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"),
+    (_C.ScriptFunction, "__call__"),
+    (_C.ScriptMethod, "__call__"),
+]
+_originals = [vars(owner).get(name) for owner, name in _hidden_calls]
+_interception = threading.Lock()
+_intercepting: list[None] = []
+
+
+def apply_function(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    """`kind.apply`, past `intercepting`."""
+    return vars(_C._FunctionBase)["apply"].__get__(None, kind)(*args, **kwargs)
+
+
+#: Past `intercepting`: the start of a non-reentrant checkpoint, given the function to repeat, ...
+begin_checkpoint: Any = _originals[1]
+#: ... this many options, and the function's arguments.
+CHECKPOINT_OPTIONS = 5
+
+
+def call_script(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`script(...)`, past `intercepting`."""
+    original: Any = _originals[2 if isinstance(script, _C.ScriptFunction) else 3]
+    return original.__get__(script)(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def intercepting(function: Callable, checkpoint: Callable, script: Callable) -> Iterator[None]:
+    """Within it, on all threads, these are called in place of the three functions above."""
+    with _interception:
+        if not _intercepting:
+            stand_ins = classmethod(function), checkpoint, script, script  # type: ignore[var-annotated]
+            for (owner, name), stand_in in zip(_hidden_calls, stand_ins, strict=True):
+                setattr(owner, name, stand_in)
+        _intercepting.append(None)
+    try:
+        yield
+    finally:
+        with _interception:
+            _intercepting.pop()
+            if not _intercepting:
+                for (owner, name), original in zip(_hidden_calls, _originals, strict=True):
+                    delattr(owner, name) if original is None else setattr(owner, name, original)
+
+
+def operator_for(node: Any) -> tuple[Any, Any]:
+    """The operator that a node of a TorchScript graph calls, and its schema."""
+    schema = _C.parse_schema(node.schema())
+    space, _, name = schema.name.partition("::")
+    return getattr(
+        getattr(getattr(torch.ops, space), name), schema.overload_name or "default"
+    ), schema
+
+
+def script_attribute(owner: Any, name: str) -> Any:
+    return owner.getattr(name) if isinstance(owner, _C.ScriptModule) else getattr(owner, name)
+
+
+def script_dtype(dtype: Any) -> Any:
+    """TorchScript's number for a dtype, or the dtype for its number."""
+    if isinstance(dtype, torch.dtype):
+        return torch.ops.prim.dtype(torch.empty(0, dtype=dtype, device="cpu"))
+    return torch.ops.aten.empty([0], dtype=dtype, device="cpu").dtype
+
+
+def defines_setup_context(function: Any) -> bool:
+    return function.setup_context is not _SingleLevelFunction.setup_context
+
+
+def is_pointwise_operator(func: Any) -> bool:
+    """Whether it is one of `torch.ops`, and says that it works on single elements."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        return all(is_pointwise_operator(getattr(func, name)) for name in func.overloads())
+    return isinstance(func, torch._ops.OpOverload) and torch.Tag.pointwise in func.tags
+
+
+def functions_named(name: str) -> list[Any]:
+    """torch's own functions of this name, as a torch function mode is given them."""
+    setter, name = name.startswith("set "), name.removeprefix("set ")
+    if name == "autograd.grad":
+        return [torch.autograd.grad]
+    spaces = torch, Tensor, _C.TensorBase, nn.functional, _C._nn, _C._VariableFunctions
+    spaces += (torch.autograd, torch.ops.aten, _C._linalg)  # type: ignore[assignment]
+    found = [getattr(space, name, None) for space in spaces]
+    found.append(getattr(_C._special, f"special_{name}", None))
+    return [
+        (each.__set__ if setter else each.__get__) if hasattr(each, "__set__") else each
+        for each in found
+        if hasattr(each, "__set__") or (callable(each) and not isinstance(each, type))
+    ]
 
 
 # The compiler. Importing dynamo takes seconds, so nothing here does that for an eager program.
@@ -248,8 +378,39 @@ def has_hooks(module: nn.Module) -> bool:
     return any((*own, module._backward_pre_hooks)) or bool(nn.modules.module._has_any_global_hook())
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    hooked = module._forward_hooks or module._forward_pre_hooks
+    return bool(hooked) and not isinstance(module, torch.jit.ScriptModule)
+
+
 def non_persistent_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
+
+
+def expect_backward(ddp: Any, results: Any, earlier: list[Tensor]) -> Any:
+    """Do what DDP does round its forward, for results that were computed in another way."""
+    ddp._pre_forward(None)
+    return ddp._post_forward((results, earlier))[0]
+
+
+def has_comm_hook(ddp: Any) -> bool:
+    return bool(getattr(ddp, "_comm_hooks", ()))
+
+
+def averaged_by_fsdp() -> list[Tensor]:
+    """The whole parameters of all modules in which `fully_shard` divides the gradient."""
+    if (registry := sys.modules.get("torch.distributed._composable_state")) is None:
+        return []
+    states = [ref() for ref in registry._module_state_mapping.values()]
+    groups = [
+        group
+        for state in states
+        for group in getattr(state, "_fsdp_param_groups", None)
+        or [getattr(state, "_fsdp_param_group", None)]
+        if group is not None and group.gradient_divide_factor is None
+    ]
+    wholes = (getattr(p, "_unsharded_param", None) for group in groups for p in group.fsdp_params)
+    return [p for p in wholes if p is not None]
 
 
 def rebuild_buckets(ddp: Any) -> bool:

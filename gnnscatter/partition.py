@@ -6,16 +6,26 @@ import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 __all__ = ["Partition"]
 
 
+class Numbering(NamedTuple):
+    """For rows whose numbers are not their ids."""
+
+    ids: torch.Tensor  # of the rows of one rank
+    rank: int
+    checksum: int  # of all ranks' ids
+
+
 @dataclass(frozen=True, init=False)
 class Partition:
     """Consecutive ranges of rows: rank r holds `offsets[r]` up to `offsets[r + 1]`. Not collective.
+
+    A graph's `partition` also knows which nodes its rows are. Equality compares the sizes only.
 
     Example:
         >>> Partition([3, 0, 2]).offsets
@@ -25,8 +35,7 @@ class Partition:
     sizes: tuple[int, ...]
     offsets: tuple[int, ...] = field(repr=False, compare=False)
     total: int = field(repr=False, compare=False)
-    # On a graph's own partition, the caller's numbers of this rank's rows. Checkpoints use them.
-    _row_ids = None
+    _numbering = None
 
     def __init__(self, sizes: Iterable[int]) -> None:
         try:
@@ -49,12 +58,17 @@ class Partition:
         return cls((total + parts - 1 - part) // parts for part in range(parts))
 
 
-def with_row_ids(partition: Partition, ids: Any) -> Partition:
-    """A copy that knows the caller's numbers of this rank's rows."""
+def with_numbering(partition: Partition, numbering: Numbering | None) -> Partition:
     copy = Partition(partition.sizes)
-    object.__setattr__(copy, "_row_ids", ids)
+    object.__setattr__(copy, "_numbering", numbering)
     return copy
 
 
-def row_ids_of(partition: Partition) -> Any:
-    return partition._row_ids
+def numbering_of(partition: Partition) -> Numbering | None:
+    """None if each row's id is its number."""
+    return partition._numbering
+
+
+def order_of(partition: Partition) -> int | None:
+    """Equal for partitions that number their rows alike."""
+    return None if partition._numbering is None else partition._numbering.checksum  # type: ignore[attr-defined]

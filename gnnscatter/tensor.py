@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ._checks import check_dim, check_partition, check_rows, check_tensor
 from ._control import header, operation
-from ._engine import Call, Plan, checking, gather, planned
+from ._engine import Call, Directory, Mark, Plan, checking, gather, ids_of, mark, numbered, planned
 from ._job import current_job
-from .partition import Partition
+from .partition import Partition, numbering_of, order_of
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -31,15 +31,18 @@ class DistTensor:
         dim: the dimension that is partitioned.
     """
 
+    _by_id = False  # whether it was cut from a whole tensor, whose order `full` must restore
+
     def __init__(self, local: Tensor, partition: Partition | None = None, dim: int = 0) -> None:
         group = current_job().graph
-        with checking():
-            dim = check_dim("local", check_tensor("local", local, dual=True), dim)
-            if partition is not None:
-                rows = check_partition(partition, group).sizes[group.rank]
-                check_rows("local", local, dim, rows, "as the partition says")
         if partition is None:
+            with checking():
+                dim = check_dim("local", check_tensor("local", local, dual=True), dim)
             partition = _partition_of(local, dim)
+        else:
+            dim = check_dim("local", check_tensor("local", local, dual=True), dim)
+            rows = check_partition(partition, group).sizes[group.rank]
+            check_rows("local", local, dim, rows, "as the partition says")
         self.local, self.partition, self.dim = local, partition, dim
 
     @property
@@ -58,38 +61,59 @@ class DistTensor:
     ) -> DistTensor:
         """Copy this rank's rows of `tensor`, which all ranks hold, to its device. Not collective.
 
-        The default partition is even.
+        The default partition is even. With a graph's, the rows are those of `graph.shard`.
         """
         group = current_job().graph
-        with checking():
-            total = tensor.shape[
-                check_dim("tensor", check_tensor("tensor", tensor, dual=True), dim)
-            ]
-            if partition is None:
-                partition = Partition.even(total, group.size)
-            _check_total(check_partition(partition, group), total)
-        rows = tensor.narrow(dim, partition.offsets[group.rank], partition.sizes[group.rank])
+        total = tensor.shape[check_dim("tensor", check_tensor("tensor", tensor, dual=True), dim)]
+        if partition is None:
+            partition = Partition.even(total, group.size)
+        _check_total(check_partition(partition, group), total)
+        if numbering_of(partition) is None:
+            rows = tensor.narrow(dim, partition.offsets[group.rank], partition.sizes[group.rank])
+        else:
+            rows = tensor.index_select(dim, ids_of(partition).to(tensor.device))
         local = rows.to(group.device, copy=True, memory_format=torch.contiguous_format)
-        return cls(local, partition, dim)
+        return cls(local, partition, dim)._cut_by_id(True)
 
     def map(self, fn: Callable[[Tensor], Tensor]) -> DistTensor:
         """Apply `fn`, which must keep the number of rows, to this rank's rows. Not collective."""
-        return DistTensor(fn(self.local), self.partition, self.dim)
+        return DistTensor(fn(self.local), self.partition, self.dim)._cut_by_id(self._by_id)
 
     @operation("DistTensor.full", traceable=True)
     def full(self) -> Tensor:
-        """The whole tensor, on every rank. Collective over the graph group; differentiable."""
-        return take_rows(self, "DistTensor.full", torch.arange(self.partition.total))
+        """The whole tensor, on every rank. Collective over the graph group; differentiable.
+
+        Rows are in rank order, or as they were given to `from_global`. For a result with a row per
+        node, `graph.unshard` gives the order of the node ids.
+        """
+        op = "DistTensor.full"
+        if self._by_id and numbering_of(self.partition) is not None:
+            return in_order_of_ids(self, op)
+        return _replicated(take_rows(self, op, torch.arange(self.partition.total)))
 
     @operation("DistTensor.repartition")
     def repartition(self, partition: Partition) -> DistTensor:
-        """The same rows, split anew. Collective over the graph group; differentiable."""
-        group, op = current_job().graph, "DistTensor.repartition"
+        """The same rows, split anew. Collective over the graph group; differentiable.
+
+        With a graph's partition, each rank gets the rows of its nodes.
+        """
+        group, op, old = current_job().graph, "DistTensor.repartition", self.partition
         with group.checking():
-            _check_total(check_partition(partition, group), self.partition.total)
-        group.check_collective(header(op, to=partition.sizes))
-        index = torch.arange(*partition.offsets[group.rank : group.rank + 2])
-        return DistTensor(take_rows(self, op, index), partition, self.dim)
+            _check_total(check_partition(partition, group), old.total)
+            index = ids_of(partition)
+        by_id = self._by_id or numbering_of(partition) is not None
+        orders = order_of(old), order_of(partition), self._by_id
+        group.check_collective(header(op, to=partition.sizes, orders=orders))
+        if numbering_of(old) is not None and by_id:
+            index = Directory(old).rows(index)
+        elif numbering_of(old) is not None:  # the rows keep their order, and take their ids along
+            partition = numbered(partition, take_rows(DistTensor(ids_of(old), old), op, index))
+        moved = DistTensor(take_rows(self, op, index), partition, self.dim)
+        return moved._cut_by_id(self._by_id or (by_id and numbering_of(old) is None))
+
+    def _cut_by_id(self, by_id: bool) -> DistTensor:
+        self._by_id = by_id
+        return self
 
     def to_dtensor(self) -> DTensor:
         """As torch's DTensor, sharded over the graph group. Collective over it; differentiable.
@@ -149,6 +173,33 @@ def take_rows(x: DistTensor, op: str, index: Tensor) -> Tensor:
     plan = planned(Plan(index, x.partition))
     taken = gather(Call(op), x.local.movedim(x.dim, 0), plan.handle, plan.entries, False)
     return taken.movedim(0, x.dim).contiguous() if x.dim else taken
+
+
+def in_order_of_ids(x: DistTensor, op: str) -> Tensor:
+    """Collective. The whole tensor."""
+    index = torch.arange(x.partition.total)
+    if numbering_of(x.partition) is not None:
+        index = take_rows(DistTensor(ids_of(x.partition), x.partition), op, index).argsort()
+    return _replicated(take_rows(x, op, index))
+
+
+def _replicated(whole: Tensor) -> Tensor:
+    return mark(whole, Mark.WHOLE) if current_job().graph.size > 1 else whole
+
+
+def knows_its_ids(x: DistTensor) -> bool:
+    """If not, the rows are taken to be those of any graph whose partition has these sizes."""
+    return x._by_id or numbering_of(x.partition) is not None
+
+
+def check_numbering(name: str, x: object, partition: Partition) -> None:
+    """Not collective. Rows that are known to be other nodes' are an error, whatever their count."""
+    if isinstance(x, DistTensor) and knows_its_ids(x):  # noqa: SIM102
+        if order_of(x.partition) != order_of(partition):
+            raise ValueError(
+                f"{name} must hold the rows of this rank's nodes, but its partition places the "
+                f"nodes otherwise than the graph's; use {name}.repartition(graph.partition)"
+            )
 
 
 def _check_total(partition: Partition, total: int) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -73,6 +74,13 @@ class Sample(NamedTuple):
 
 
 @contextlib.contextmanager
+def _ignoring_scale():
+    """For a check that divides by the number of ranks itself."""
+    with warnings.catch_warnings(action="ignore", category=gs.GradientScaleWarning):
+        yield
+
+
+@contextlib.contextmanager
 def doubles():
     """PyG makes some tensors in the default dtype."""
     torch.set_default_dtype(torch.float64)
@@ -82,6 +90,7 @@ def doubles():
         torch.set_default_dtype(torch.float32)
 
 
+@_ignoring_scale()
 def assert_exact(mesh, model, args, out, *, prepare=gs.parallelize, buffers=True, **kwargs):
     """Outputs, buffers, and the gradients of parameters and inputs, over two calls.
 
@@ -98,9 +107,11 @@ def assert_exact(mesh, model, args, out, *, prepare=gs.parallelize, buffers=True
 
     def gradients(model, loss):
         wrt = [*inputs, *(p for p in model.parameters() if p.requires_grad)]
-        if not loss.requires_grad:
-            return [torch.zeros_like(each) for each in wrt]
-        return torch.autograd.grad(loss, wrt, allow_unused=True, materialize_grads=True)
+        for each in wrt:
+            each.grad = None
+        if loss.requires_grad:
+            loss.backward()  # a reentrant checkpoint allows no autograd.grad
+        return [torch.zeros_like(each) if each.grad is None else each.grad for each in wrt]
 
     for _ in range(2):  # the second call finds what the first has planned
         got = call(ours, lambda arg: arg.part(arg.whole))

@@ -189,8 +189,18 @@ def test_outputs_are_recycled_only_when_dead():
     assert cpu.empty((3 << 20,), torch.int32, CPU).data_ptr() == address
 
 
+def test_a_large_output_is_resized_and_saved_like_any_tensor():
+    size = 3 << 20
+    storage = cpu.empty((size,), torch.uint8, CPU).fill_(7).untyped_storage()
+    assert cpu.empty((size,), torch.uint8, CPU).data_ptr() != storage.data_ptr()
+    del storage
+    smaller = cpu.empty((size - 64,), torch.uint8, CPU).fill_(1)
+    assert 7 not in bytes(smaller.untyped_storage()[-64:].tolist())
+    assert smaller.resize_(2 * size)[: size - 64].eq(1).all()
+
+
 def test_the_pool_is_bounded_when_sizes_keep_growing(monkeypatch):
     monkeypatch.setattr(cpu._memory, "_pool", pool := cpu._memory._Pool())
     for mebibytes in range(20, 52, 2):
         cpu.empty((mebibytes << 20,), torch.uint8, CPU)
-    assert 50 << 20 <= sum(map(len, pool.mapped)) <= 100 << 20
+    assert 50 << 20 <= sum(map(len, pool.kept)) <= 100 << 20

@@ -74,7 +74,7 @@ def exact_cases(mesh):
         "AntiSymmetricConv": plain(G.AntiSymmetricConv(C, num_iters=2)),
         "APPNP": weighted(G.APPNP(3, 0.2)) + plain(G.APPNP(2, 0.2, cached=True, **reverse)),
         "ARMAConv": weighted(G.ARMAConv(C, 3, num_stacks=2, num_layers=2)),
-        "CGConv": featured(G.CGConv(C, C, batch_norm=True)),
+        "CGConv": featured(G.CGConv(C, C, batch_norm=True), G.CGConv(C, C)),
         "ChebConv": weighted(G.ChebConv(C, 3, 3))
         + plain(G.ChebConv(C, 3, 3, "rw"), w, batch, lambda_max)
         + plain(G.ChebConv(C, 3, 2, None), w),
@@ -84,7 +84,7 @@ def exact_cases(mesh):
             (G.DNAConv(C, 2, groups), (s.nodes(torch.randn(NODES, 3, C)), index), x)
             for groups in (1, 2)
         ],
-        "EdgeConv": both(G.EdgeConv(mlp(2 * C))),
+        "EdgeConv": both(G.EdgeConv(mlp(2 * C)), G.EdgeConv(nn.Linear(2 * C, 3))),
         "EGConv": plain(G.EGConv(C, 4, ["symnorm", "max", "std"], 2))
         + plain(G.EGConv(C, 4, ["mean"], 2)),
         "FAConv": [(G.FAConv(C), (x, s.nodes(), index), x)],
@@ -113,7 +113,7 @@ def exact_cases(mesh):
         + plain(G.GENConv(C, 3, aggr="powermean")),
         "GeneralConv": featured(G.GeneralConv(C, 3, C, attention=True, heads=2, l2_normalize=True)),
         "GINConv": both(G.GINConv(mlp(C), train_eps=True)),
-        "GINEConv": featured(G.GINEConv(mlp(C), edge_dim=C)),
+        "GINEConv": featured(G.GINEConv(mlp(C), edge_dim=C), G.GINEConv(nn.Linear(C, 3))),
         "GMMConv": featured(G.GMMConv(C, 3, C, 2)) + plain(G.GMMConv(C, 3, C, 2, True), e),
         "GraphConv": weighted(G.GraphConv(C, 3, "mean")) + paired(G.GraphConv(C, 3), two.weights()),
         "HANConv": hetero(G.HANConv(C, 4, METADATA, 2)),
@@ -134,7 +134,7 @@ def exact_cases(mesh):
         "LGConv": weighted(G.LGConv()),
         "MFConv": both(G.MFConv(C, 3, 3)),
         "MixHopConv": weighted(G.MixHopConv(C, 3)),
-        "NNConv": featured(G.NNConv(C, 3, mlp(C, 3 * C))),
+        "NNConv": featured(*(G.NNConv(C, 3, net(C, 3 * C)) for net in (mlp, nn.Linear))),
         "PDNConv": plain(G.PDNConv(C, 3, C, 5), e),
         "PNAConv": plain(G.PNAConv(C, 4, ["mean", "min", "max", "std"], scalers, degrees, C, 2), e),
         "PointGNNConv": [(G.PointGNNConv(mlp(C, 3), mlp(C + 3), mlp(C)), (x, pos, index), x)],

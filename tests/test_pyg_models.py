@@ -339,7 +339,7 @@ def memory(mesh):
     for layer in *fused, G.GINConv(nn.ReLU()), G.GATConv(width, width // 2, 2):
         with Largest() as largest:
             gs.parallelize(layer.to(mesh.device))(x, s.graph).sum().backward()
-        assert largest.elements <= 90 * width, layer
+        assert largest.elements <= 90 * (width + 2), layer  # GAT's sources bring their scores
     with Largest() as largest:
         gs.parallelize(G.EdgeConv(nn.ReLU()))(x, s.graph).sum().backward()
     assert largest.elements == edges * 2 * width
@@ -444,31 +444,12 @@ def test_native_layers_inside_a_model_give_the_results_of_one_process(pool):
     close(pool.run(native, 3), [alone] * 3)
 
 
-def encoding(mesh):
-    s = Sample.make(mesh)
-    x, pairs = s.nodes(), torch.randint(NODES, (2, 2, 7))
-    plain = G.GAE(G.GCN(C, 5, 2))
-    model = copy.deepcopy(plain).to(mesh.device)
-    with pytest.raises(TypeError, match="parallelize the module that this method calls"):
-        gs.parallelize(model).encode(x.part(x.whole), s.graph)
-    gs.parallelize(model.encoder)
-    z = s.graph.unshard(model.encode(x.part(x.whole), s.graph))
-    gs.mean_loss(model.recon_loss(z, *pairs.to(mesh.device))).backward()
-    plain.recon_loss(plain.encode(x.whole, s.edge_index), *pairs).backward()
-    gradients = [gs.comm.all_reduce(p.grad) for p in model.parameters()]
-    close(gradients, [p.grad for p in plain.parameters()], rtol=1e-4, atol=1e-5)
-
-
-def test_a_method_other_than_forward(pool):
-    pool.run(encoding, 3)
-
-
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_bad_arguments():
     with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
         gs.parallelize(G.GCNConv)
     with pytest.raises(NotImplementedError, match="Linear is TorchScript"):
-        gs.parallelize(nn.Sequential(torch.jit.script(nn.Linear(1, 1))))
+        gs.parallelize(torch.jit.script(nn.Linear(1, 1)))
     with pytest.raises(ValueError, match="must be one of nodes"):
         gs.parallelize(Unnamed(), rows={"a": "vertices"})
 

@@ -47,6 +47,16 @@ PER_NODE = [
     "F.cross_entropy(x, batch, reduction='none') + F.l1_loss(x, p, reduction='none').sum(1)",
     "torch.nn.CosineSimilarity()(x, p) + x.sum(np.int64(1)) + x.sum(np.int64(0))[1]",
     "torch.cat([torch.empty(0), x, p], 1)",
+    "Reverse.apply(x) + Reverse.apply(p) + Reverse.apply(x.mean(0))",
+    "y = x.clone(); y[i[0]] = e; y",
+    "y = x.clone(); y[[7, 2, 7, -1]] = p[:4]; y[i[1][w > 1], 1:3] = 5; y[[4]] = x.sum(0); y",
+    "y = x.clone(); y[2:9] *= 2; y[5:, 1] = p[5:, 0]; y + x[:3].sum(0) + x[1::4].mean(0)",
+    "torch.cat([part * n for n, part in enumerate(x.tensor_split(3))]) + x.narrow(0, -4, 2).sum()",
+    "torch.where(condition=x > 0, input=x, other=p) + torch.where(x > 0, other=x, input=p)",
+    "torch.hsplit(x, 2)[1] + torch.tensordot(x, p[:4, :2], 1) + torch.ops.tests.double(x)[:, :2]",
+    "x * torch.tensordot(x, p, ([0], [0])).sum(0) + torch.outer(x[:, 0], p[0])",
+    "y = x.clone().requires_grad_(); torch.autograd.grad(y.mean(0).sin().sum(), y)[0]",
+    "x * torch.autograd.grad((x @ p[0]).sin(), p, x[:, 0], create_graph=True)[0]",
     "y = x.exp(); z = y[:, 0].contiguous(); z += 1; y * z[:, None]",
 ]
 PER_EDGE = [
@@ -56,6 +66,7 @@ PER_EDGE = [
     "x.gather(0, i[0][:, None].expand(-1, 4)) + (batch[i[0]] == batch[i[1]])[:, None]",
     "y = torch.zeros_like(w); m = w > 1; y[m] = w[m].softmax(0); y",
     "i[0] += 1; x[i[0]]",
+    "torch.cat([e[:20], e[20:] * 2])",
 ]
 WHOLE = [
     "G.global_mean_pool(x, batch) + G.global_add_pool(x, batch) + G.global_max_pool(x, batch)",
@@ -93,7 +104,6 @@ FROM_THE_HOST = [
     "G.SimpleConv()(x, i[:, torch.arange(i.size(1)) % 3 > 0])",
 ]
 REFUSED = {
-    "x[:3]": "a slice of the rows",
     "x[0]": "a view of one row",
     "x.cumsum(0)": "cumsum across the rows",
     "x.sort(0)": "sort across the rows",
@@ -108,17 +118,15 @@ REFUSED = {
     "torch.tensor(batch)": "tensor",
     "list(x)": "unbind",
     "x.gather(0, i.t()[:, [0, 1, 0, 1]])": "an index per element",
-    "y = x.clone(); y[i[0]] = e; y": "rows of other ranks",
-    "torch.autograd.grad((x @ p[0]).sum(), p)": "autograd.grad",
+    "x.scatter(0, i[0][:, None].expand(-1, 4), e)": "rows of other ranks",
+    "y = e.clone(); y[3:30] += 1; y": "a change in place of rows that lie apart",
     "(x @ p[0]).sum().backward()": "backward",
     "torch.sparse_coo_tensor(i, w, (13, 13))": "sparse_coo_tensor",
     "torch.eye(13).to_sparse_csr() @ x": "a sparse tensor",
     "torch.matmul(x, other=p.T)": "matmul with these arguments",
-    "x + gs.nn.ShardedParameter(p, torch.arange(13), 39).mean(0)": "a ShardedParameter",
     "F.scaled_dot_product_attention(x, x, x)": "scaled_dot_product_attention",
     "F.batch_norm(x, None, None, training=True)": "batch_norm",
-    "torch.autograd.grad(x.sum(), x)": "autograd.grad",
-    "Reverse.apply(x)": "the autograd.Function Reverse",
+    "torch.ops.tests.normalize(x)": "tests.normalize",
     "G.SuperGATConv(4, 3)(x, i)": "SuperGATConv in Code",
     "G.TopKPooling(4)(x, i)": "TopKPooling in Code",
 }
@@ -136,6 +144,19 @@ OUT_OF_RANGE = [
 ]
 
 
+@torch.library.custom_op("tests::normalize", mutates_args=())
+def normalize(x: torch.Tensor) -> torch.Tensor:
+    return x - x.mean(0)
+
+
+@torch.library.custom_op("tests::double", mutates_args=(), tags=[torch.Tag.pointwise])
+def double(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+double.register_autograd(lambda ctx, grad: 2 * grad)
+
+
 class Reverse(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -143,7 +164,7 @@ class Reverse(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return -grad
+        return -grad.clamp(-0.5, 0.5) / grad.abs().max()
 
 
 class Code(nn.Module):
@@ -225,9 +246,12 @@ def aggregations(mesh):
         ]
     cases = {type(layer).__name__: layer for layer in layers}
     each_case(cases, lambda layer: assert_exact(mesh, Pooling(layer), (x, batch), None))
-    for layer in G.aggr.LSTMAggregation(WIDTH, 2), G.aggr.MedianAggregation():
-        with pytest.raises(NotImplementedError, match=type(layer).__name__):
-            gs.parallelize(Pooling(layer).to(mesh.device))(x.part(x.whole), batch.part(batch.whole))
+    with pytest.raises(NotImplementedError, match="MedianAggregation"):
+        median = gs.parallelize(Pooling(G.aggr.MedianAggregation()))
+        median(x.part(x.whole), batch.part(batch.whole))
+    with doubles():  # with no graph, rows are in rank order, and this one needs them sorted
+        s = Sample.make(mesh, owners="even")
+        assert_exact(mesh, Pooling(G.aggr.LSTMAggregation(WIDTH, 2)), (s.nodes(), s.batch()), None)
 
 
 @pytest.mark.parametrize("check", [exact, refused])

@@ -21,7 +21,15 @@ from ..graph import checksum
 from ..partition import Partition
 from . import _folder as folders
 from . import _random as streams
-from ._state import OUTLINE, Entry, Restoration, Snapshot
+from ._state import (
+    OUTLINE,
+    Entry,
+    Restoration,
+    Snapshot,
+    joined_moments,
+    own_moments,
+    spread_optimizers,
+)
 
 
 @operation("save")
@@ -43,8 +51,9 @@ def save(path: str | os.PathLike, state: dict[str, Any]) -> None:
 
     job = current_job()
     world = job.world
+    spread = _spread_states(state, world)
     with world.checking():
-        root, snapshot = Path(path), Snapshot(state)
+        root, snapshot = Path(path), Snapshot(state, spread)
         marks = {key: _marks(entry) for key, entry in snapshot.entries.items()}
         sums = {key: _sums(e.local) for key, e in snapshot.entries.items() if _is_unchecked(e)}
         random = streams.capture(snapshot.generators, job.device)
@@ -70,10 +79,13 @@ def save(path: str | os.PathLike, state: dict[str, Any]) -> None:
         ordered = {key: _in_order(e, job.graph) for key, e in entries.items() if e.ids is not None}
         with world.checking():
             pieces = {key: _piece(key, entries[key], *ordered[key], job) for key in ordered}
+            mine = (
+                pair for pair in snapshot.entries.items() if (pair[1].holder or 0) == world.rank
+            )
+            whole = {key: e.local for key, e in mine if e.ids is None}
             if world.rank == 0:
-                whole = {key: e.local for key, e in entries.items() if e.ids is None}
                 whole[OUTLINE] = outline
-                pieces |= {key: dcp.Piece(t.detach().cpu(), t.shape) for key, t in whole.items()}
+            pieces |= {key: dcp.Piece(t.detach().cpu(), t.shape) for key, t in whole.items()}
             with folders.explained("write", root):
                 written = dcp.write(folder, pieces, world.rank, world.size)
         world.check_collective(header("save"))
@@ -143,10 +155,20 @@ def load(path: str | os.PathLike, state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def _to_first(world: Group, value: object) -> list[Any]:
-    """Collective, after `check_collective`. All ranks' values, of any size, on rank 0."""
+def _spread_states(state: dict[str, Any], world: Group) -> dict[int, Any]:
+    """Collective. Only outlines travel: each rank writes its own part of the state."""
+    with world.checking():
+        optimizers = spread_optimizers(state)
+    world.check_collective(header("save", spread_optimizers=len(optimizers)))
+    every = [_to_first(world, own_moments(each, True), world.size) for each in optimizers]
+    pairs = zip(optimizers, every, strict=True)
+    return {id(each): joined_moments(each, outlines, world.rank) for each, outlines in pairs}
+
+
+def _to_first(world: Group, value: object, ranks: int = 1) -> list[Any]:
+    """Collective, after `check_collective`. All ranks' values, of any size, on the first `ranks`."""
     data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-    sends = [len(data)] + [0] * (world.size - 1)
+    sends, data = [len(data)] * ranks + [0] * (world.size - ranks), data.repeat(ranks)
     receives = world.all_to_all_json(sends)
     parts = world.all_to_all(data, sends, receives).split(receives)
     return [pickle.loads(part.numpy().tobytes()) for part in parts if len(part)]
@@ -179,7 +201,7 @@ def _check_alike(ranks: list[dict[str, tuple]], graph_size: int) -> None:
 
 
 def _is_unchecked(entry: Entry) -> bool:
-    return entry.ids is None and not entry.compared
+    return entry.ids is None and not entry.compared and entry.holder is None
 
 
 def _sums(tensor: Tensor) -> tuple[float, float]:

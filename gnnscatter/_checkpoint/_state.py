@@ -17,9 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .._checks import check_rows, check_tensor
-from .._compat import non_persistent_buffers, uncompiled
+from .._compat import non_persistent_buffers, tree_map_only, uncompiled
+from .._engine import ids_of
 from .._job import current_job
-from ..partition import row_ids_of
 from ..tensor import DistTensor
 
 OUTLINE = "_outline"
@@ -35,10 +35,14 @@ class Entry(NamedTuple):
     ids: Tensor | None = None
     dim: int = 0
     compared: bool = True  # whether its copies on other ranks must have the same bits
+    holder: int | None = None  # the only rank that has it; on the others `local` has no data
 
 
 class Snapshot:
-    def __init__(self, state: dict[str, Any]) -> None:
+    """`spread` has the state of each optimizer that `spread_optimizers` names, by its `id`."""
+
+    def __init__(self, state: dict[str, Any], spread: dict[int, Any]) -> None:
+        self._spread = spread
         self.entries: dict[str, Entry] = {}
         self.generators: dict[str, torch.Generator] = {}
         self.outline = self._add(_checked(state), "", True)
@@ -50,7 +54,7 @@ class Snapshot:
             extra = {_RESUMED: resumed} if resumed else {}
             return self._add(_module_state(value) | extra, key, False)
         if isinstance(value, Optimizer):
-            return self._add(_optimizer_state(value), key, False)
+            return self._add(self._spread.get(id(value)) or _optimizer_state(value), key, False)
         if _is_stateful(value):
             return self._add(value.state_dict(), key, compared)
         if isinstance(value, torch.Generator):
@@ -198,9 +202,7 @@ def _entry(key: str, value: Any, compared: bool = True) -> Entry:
         partition, rank = value.partition, current_job().graph.rank
         local = check_tensor(key, value.local)
         check_rows(key, local, value.dim, partition.sizes[rank], "as its partition says")
-        if (ids := row_ids_of(partition)) is None:
-            ids = torch.arange(*partition.offsets[rank : rank + 2])
-        return Entry(local, tuple(value.shape), ids, value.dim, compared)
+        return Entry(local, tuple(value.shape), ids_of(partition), value.dim, compared)
     if hasattr(value, "placements"):
         raise TypeError(f"{key} is a DTensor; pass gs.DistTensor.from_dtensor of it")
     if nn.parameter.is_lazy(value):
@@ -254,6 +256,46 @@ def _optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
                     by_row = value.shape == parameter.shape
                     moments[name] = rows._replace(local=value) if by_row else whole
     return state
+
+
+def spread_optimizers(value: Any) -> list[Any]:
+    """The ZeroRedundancyOptimizers in it. Each rank has the state of some of their parameters."""
+    if isinstance(value, Optimizer):
+        if not hasattr(value, "consolidate_state_dict"):
+            return []
+        if _sharded_parameters(value):
+            raise ValueError(
+                "ZeroRedundancyOptimizer copies one rank's parameters to all, but is given a "
+                "ShardedParameter, whose rows differ; give those a plain optimizer of their own"
+            )
+        return [value]
+    return [found for item in _items(value).values() for found in spread_optimizers(item)]
+
+
+def own_moments(optimizer: Any, stand_ins: bool = False) -> dict[int, dict[str, Any]]:
+    """This rank's part of a spread optimizer's state, or its outline."""
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    local = optimizer.optim.state
+    state = {index: dict(local[p]) for index, p in enumerate(parameters) if p in local}
+    return tree_map_only(Tensor, lambda t: t.to("meta"), state) if stand_ins else state
+
+
+def joined_moments(optimizer: Any, outlines: list[dict], rank: int) -> dict[str, Any]:
+    """The state_dict of a plain optimizer, in which each tensor names its holder."""
+    state: dict[int, Any] = {}
+    for holder, outline in enumerate(outlines):
+        moments = own_moments(optimizer) if holder == rank else outline
+        for index, named in moments.items():
+            state[index] = {
+                name: Entry(t, tuple(t.shape), compared=False, holder=holder)
+                if isinstance(t, Tensor)
+                else t
+                for name, t in named.items()
+            }
+    return {
+        "state": dict(sorted(state.items())),
+        "param_groups": Optimizer.state_dict(optimizer)["param_groups"],
+    }
 
 
 def _sharded_only(value: Any) -> Any:

@@ -6,6 +6,7 @@ from ._fetch import can_fetch, fetch_rows
 from ._handles import fake_handle, new_handle, size_marker, target_of
 from ._indexed_ops import RowWise, check_operand, gather, per_row, scatter, softmax
 from ._library import Call, Collective, Op, each_sample, is_direct
+from ._numbering import Directory, ids_of, numbered
 from ._operator import Operator
 from ._plan import (
     OUT_OF_RANGE,
@@ -22,6 +23,7 @@ from ._plan import (
     shared_sizes,
 )
 from ._refusal import AXES, checked_axis, checking, refuse
+from ._replicated import Mark, counted_right, leaves_below, mark, mark_summed
 from ._routing import Gather, owners_of
 from ._stages import PLAIN, WIDENED, Epilogue, Mixed, Stage, Sum
 
@@ -32,9 +34,11 @@ __all__ = [
     "WIDENED",
     "Call",
     "Collective",
+    "Directory",
     "Epilogue",
     "Exchange",
     "Gather",
+    "Mark",
     "Mixed",
     "Op",
     "Operator",
@@ -51,13 +55,19 @@ __all__ = [
     "checked_axis",
     "checked_ids",
     "checking",
+    "counted_right",
     "each_sample",
     "fake_handle",
     "fetch_rows",
     "gather",
     "halo_for_the_compiler",
+    "ids_of",
     "is_direct",
+    "leaves_below",
+    "mark",
+    "mark_summed",
     "new_handle",
+    "numbered",
     "owners_of",
     "per_row",
     "plan_from",

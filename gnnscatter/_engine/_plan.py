@@ -29,7 +29,7 @@ class Plan:
 
     Args:
         index: this rank's global row numbers, int32 or int64: `[E]`, or `[B, E]` for an index per
-            sample of a batch. -1 is padding.
+            sample of a batch. -1 is padding. For node ids, use `graph.row_of`.
         partition: of the rows that `index` refers to.
         out_of_range: "raise" an IndexError on all ranks, or "ignore" such entries as padding.
 
@@ -53,6 +53,9 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"Plan(shape={list(self.shape)}, partition={self.partition})"
+
+    def __deepcopy__(self, memo: dict) -> Plan:
+        return self  # it does not change
 
     def _set(self, planned: Planned, partition: Partition) -> None:
         handle, entries, rows, samples = self._planned = planned

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import check_tensor
+from .._checks import check_choice, check_tensor
 from .._control import header, operation
-from .._engine import Call, Collective, checking
+from .._engine import AXES, Call, Collective, Mark, checking, mark
 from .._job import current_job
 from ..comm import sum_in_place
 from ..tensor import DistTensor
+from ._averaging import averaged_below
 
 _CALL = Call("mean_loss", "world")
 
@@ -102,4 +103,20 @@ def mean_loss(losses: Tensor | DistTensor) -> Tensor:
         local = losses.local if isinstance(losses, DistTensor) else losses
         if not check_tensor("losses", local, dual=True).is_floating_point():
             raise TypeError(f"losses must be floating point, but are {local.dtype}; use .float()")
-    return _mean(_CALL, local, 0)[0]
+    loss = _mean(_CALL, local, 0)[0]
+    return mark(loss, Mark.LOSS, averaged_below) if current_job().world.size > 1 else loss
+
+
+def count_once(value: Tensor, axis: str = "graph") -> Tensor:
+    """A value that all ranks of the axis hold, ready to be differentiated by each. Not collective.
+
+    The result equals `value`, and gives it this rank's share of the gradient.
+
+    Example:
+        >>> (gradient,) = torch.autograd.grad(gs.count_once(energy.sum()), pos, create_graph=True)
+    """
+    check_choice("axis", axis, AXES)
+    fixed, ranks = check_tensor("value", value, dual=True).detach(), current_job().groups[axis].size
+    if ranks == 1 or not value.is_floating_point():
+        return value
+    return mark(fixed + torch.where(fixed.isfinite(), value - fixed, 0) / ranks, Mark.LOSS)

@@ -13,6 +13,7 @@ from .._engine import Plan
 from ..graph import DistGraph
 from ..nn import propagate as gcn_propagate
 from ..ops import dist_aggregate, dist_gather, traced_message
+from ..partition import Partition
 from ._layout import Layout, everywhere
 from ._messages import arguments_of, is_watched, left_as_it_was
 from ._provenance import traced
@@ -235,7 +236,7 @@ def _derived(
 
     def build() -> tuple[DistGraph, Plan]:
         numbers = torch.stack([sources.numbers(ends[0]), target.numbers(ends[1])])
-        sides = (sources.partition, target.partition)
+        sides = Partition(sources.partition.sizes), Partition(target.partition.sizes)  # no ids
         graph = DistGraph(numbers, (sources.total, target.total), None, sides)
         return graph, Plan(graph.edge_ids, edges.partition)
 

@@ -12,13 +12,14 @@ from .._compat import PYG_CACHES, tree_map_only
 from ..comm import all_reduce
 from ..graph import DistGraph
 from ..nn import BatchNorm, Dropout, MoE, batch_norm
-from ..ops import recomputing
 from ._attention import LAYERS as ATTENTION_LAYERS
 from ._attention import attention_forward
 from ._fused import gcn_forward, propagate
+from ._row_wise import on_local_rows
 from ._tensor import (
     RowShardedTensor,
     graph_of,
+    in_model_code,
     outside_the_model,
     refuse,
     rows_of,
@@ -67,11 +68,6 @@ def _pyg_names(layer: nn.Module) -> list[str]:
 
 
 def check_supported(layer: nn.Module) -> None:
-    if isinstance(layer, torch.jit.ScriptModule):
-        raise NotImplementedError(
-            f"{layer.original_name} is TorchScript, which hides its steps from gs.parallelize; "
-            "use the module that it was made from"
-        )
     for name in _pyg_names(layer):
         if name in REFUSED:
             raise NotImplementedError(
@@ -83,6 +79,8 @@ def check_supported(layer: nn.Module) -> None:
 def override_layer(layer: nn.Module) -> None:
     import torch_geometric.nn as pyg
 
+    if isinstance(layer, torch.jit.ScriptModule):
+        return
     if isinstance(layer, pyg.MessagePassing) and "propagate" not in vars(layer):
         Override(layer, "propagate", propagate)
         for name in PYG_CACHES & vars(layer).keys():  # they hold the whole graph of earlier calls
@@ -114,22 +112,27 @@ def override_layer(layer: nn.Module) -> None:
 def _without_graph(call: Override, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(value, DistGraph) for value in (*args, *kwargs.values())):
         raise TypeError(
-            f"a DistGraph must be an argument of the parallelized module's forward, but reached "
-            f"{type(call.module).__name__} in another way; if a method such as encode takes it, "
-            "parallelize the module that this method calls"
+            f"a DistGraph must be an argument or an attribute of a parallelized model, but reached "
+            f"{type(call.module).__name__} in another way; parallelize the module that passes it on"
         )
     return call.original(*args, **kwargs)
 
 
-def _inside_the_model(call: Override) -> bool:
-    if not recomputing():  # else a checkpoint repeats the last call
-        call.options = (splitting(),)
-    return call.options[0]
+def declare_row_wise(layer: nn.Module) -> None:
+    forward = layer.forward  # a scripted module looks it up only now
+    if not (isinstance(forward, Override) and forward.function is _row_wise):
+        Override(layer, "forward", _row_wise)
+
+
+def _row_wise(call: Override, *args: Any, **kwargs: Any) -> Any:
+    if in_model_code() is None:
+        return call.original(*args, **kwargs)
+    return on_local_rows(type(call.module).__name__, call.original, args, kwargs)
 
 
 def _batch_norm(call: Override, *args: Any, **kwargs: Any) -> Tensor:
     (x,) = (*args, *kwargs.values())
-    if not _inside_the_model(call) and not isinstance(x, RowShardedTensor):
+    if not splitting() and not isinstance(x, RowShardedTensor):
         return call.original(x)
     layer: Any = call.module
     state, lone = getattr(layer, "module", layer), getattr(layer, "allow_single_element", False)
@@ -150,7 +153,7 @@ def _dropout(call: Override, x: Any, ids: Any = None, *, dim: int = 0) -> Any:
     if ids is None and isinstance(x, RowShardedTensor):
         with outside_the_model():
             return split(call.original(x.local, x.rows.ids, dim=x.axis), x.rows, x.axis)
-    if ids is None and _inside_the_model(call):
+    if ids is None and splitting():
         return call.original(x, torch.arange(x.shape[dim], device=x.device), dim=dim)
     return _on_own_rows(call, x, ids, dim=dim)
 
@@ -158,7 +161,7 @@ def _dropout(call: Override, x: Any, ids: Any = None, *, dim: int = 0) -> Any:
 def _on_own_rows(call: Override, *args: Any, **kwargs: Any) -> Any:
     """For layers that treat each row alone, or that communicate by themselves."""
     found = splits_in(args, kwargs)
-    if not _inside_the_model(call) and not found:
+    if not splitting() and not found:
         return call.original(*args, **kwargs)
     edges = next((x.rows for x in found if graph_of(x) is not None), None)
     kinds = [x.rows for x in found[:1]] if edges is None else [*dict.fromkeys(edges.ends), edges]

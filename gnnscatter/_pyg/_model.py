@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import inspect
 import pickle
 import random
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 from zlib import crc32
 
@@ -16,14 +18,17 @@ import torch
 from torch import Tensor, nn
 
 from .._checks import check_choice
+from .._compat import has_forward_hooks, replaying_views, version
 from .._job import current_job
 from ..graph import DistGraph, checksum
 from ..ops import draw
 from ..tensor import DistTensor
-from ._arguments import KINDS, Call, leaves, mapped
-from ._layers import Override, check_supported, override_layer
+from ._arguments import KINDS, Call, is_result, leaves, mapped
+from ._layers import Override, check_supported, declare_row_wise, override_layer
 from ._layout import share
-from ._tensor import RowShardedTensor, Splitting, replaying_views, seeded, splitting
+from ._methods import held_by, methods_of
+from ._scope import Scope
+from ._tensor import RowShardedTensor, keep, refuse, seeded, splits_in, splitting
 
 _M = TypeVar("_M", bound=nn.Module)
 # Those beside torch's. PyG's negative sampling draws from Python's.
@@ -33,13 +38,19 @@ _GENERATORS: list[tuple[Any, Any, Any]] = [
 ]
 
 
-def parallelize(model: _M, rows: Mapping[str, str] | None = None) -> _M:
+# The graphs that each model has been called with, for its methods that take rows but no graph.
+_graphs: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet] = weakref.WeakKeyDictionary()
+
+
+def parallelize(
+    model: _M, rows: Mapping[str, str] | None = None, *, row_wise: Iterable[Any] = ()
+) -> _M:
     """Let a PyG model take a `DistGraph` for its `edge_index`, and this rank's rows for the rest.
 
     The model is changed in place and returned; its class, parameters and state_dict stay. This is
-    not collective, but each call of the model is, over the graph group, and over all ranks if it
-    trains a BatchNorm. Values and gradients are those of one process. Where they could not be,
-    `NotImplementedError` names the layer, here or in the call.
+    not collective, but each call of the model or of a method is, over the graph group, and over
+    all ranks if it trains a BatchNorm. Values and gradients are those of one process. Where they
+    could not be, `NotImplementedError` names the layer, here or in the call.
 
     A result with a row per node or edge comes back as this rank's rows, and any other, such as a
     pooled one, whole. Called with a tensor for `edge_index`, the model is plain PyG.
@@ -48,6 +59,9 @@ def parallelize(model: _M, rows: Mapping[str, str] | None = None) -> _M:
         rows: for arguments of `forward` whose kind can't be told from their size and name:
             "nodes", "sources", "destinations", "edges" or "whole". With several graphs, put the
             name of one's argument in front, as in "mesh_index.edges".
+        row_wise: modules, their names or classes, and autograd.Function classes, that compute each
+            row of their results from that row of their arguments, by code that torch cannot see.
+            `gs.testing.assert_matches_single_process` checks the claim.
 
     Example:
         >>> model = gs.DataParallel(gs.parallelize(model))
@@ -63,15 +77,57 @@ def parallelize(model: _M, rows: Mapping[str, str] | None = None) -> _M:
     kinds = dict(rows or {})
     for name, kind in kinds.items():
         check_choice(f"rows[{name!r}]", str(kind).rpartition(".")[2], KINDS)
-    for layer in model.modules():
+    if isinstance(model, torch.jit.ScriptModule):
+        raise NotImplementedError(
+            f"the model itself must be Python, but {model.original_name} is TorchScript; "
+            "parallelize a module that calls it"
+        )
+    declared, functions = _row_wise_parts(model, row_wise)
+    seen = [m for m in model.modules() if not any(m in part.modules() for part in declared)]
+    for layer in seen:
         check_supported(layer)
-    for layer in model.modules():
+    for layer in seen:
         override_layer(layer)
-    if isinstance(entry := vars(model).get("forward"), Override) and entry.function is _enter:
-        entry.options = (kinds or entry.options[0],)
-    else:
-        Override(model, "forward", _enter, kinds)
+    for layer in declared:
+        declare_row_wise(layer)
+    for name in ("forward", *methods_of(model)):
+        if isinstance(entry := vars(model).get(name), Override) and entry.function is _enter:
+            entry.options = (kinds or entry.options[0], (*entry.options[1:2], ())[0] + functions)
+        else:
+            Override(model, name, _enter, kinds, functions)
+    for owner in _correcting_with(model):
+        parallelize(owner)
     return model
+
+
+def _row_wise_parts(model: nn.Module, named: Any) -> tuple[list[nn.Module], tuple[type, ...]]:
+    parts, modules, functions = dict(model.named_modules()), [], []
+    for each in [named] if isinstance(named, str | type | nn.Module) else named:
+        if isinstance(each, type) and issubclass(each, torch.autograd.Function):
+            functions.append(each)
+            continue
+        found = [
+            part
+            for name, part in parts.items()
+            if each is part or each == name or (isinstance(each, type) and isinstance(part, each))
+        ]
+        if not found:
+            raise ValueError(
+                "row_wise must hold modules of the model, their names or classes, or "
+                f"autograd.Function classes, but holds {each!r}; see model.named_modules()"
+            )
+        modules += found
+    return modules, tuple(functions)
+
+
+def _correcting_with(model: nn.Module) -> list[nn.Module]:
+    """A CorrectAndSmooth averages over all nodes between its two layers, so it goes with them."""
+    from torch_geometric.nn import CorrectAndSmooth, LabelPropagation
+
+    if not isinstance(model, LabelPropagation):
+        return []
+    owners = (each for each in gc.get_objects() if issubclass(type(each), CorrectAndSmooth))
+    return [owner for owner in owners if model in owner.children()]
 
 
 def _enter(call: Override, *args: Any, **kwargs: Any) -> Any:
@@ -83,27 +139,79 @@ def _uncompiled() -> Any:
     return torch.compiler.disable(_run)
 
 
-def _run(forward: Override, args: tuple, kwargs: dict[str, Any]) -> Any:
-    parameters = inspect.signature(forward).parameters.values()
+def _run(method: Override, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if splitting():
+        return method.original(*args, **kwargs)
+    model, (kinds, row_wise, *_) = method.module, (*method.options, ())
+    parameters = inspect.signature(method).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     names = [*names, *(f"argument {place}" for place in range(len(names), len(args)))][: len(args)]
-    arguments = dict(zip(names, args, strict=True)) | kwargs
-    found = leaves(arguments)
-    if splitting() or not _is_spread([leaf for leaf, _ in found]):
-        return forward.original(*args, **kwargs)
-    call = Call(found, forward.options[0], _random_states())
+    arguments, places = dict(zip(names, args, strict=True)) | kwargs, held_by(model)
+    held = {name: holder[key] for name, (holder, key) in places.items()}
+    found = leaves(held) + leaves(arguments)
+    values, known = [leaf for leaf, _ in found], _graphs.setdefault(model, weakref.WeakSet())
+    known.update(value for value in values if isinstance(value, DistGraph))
+    earlier = None if method.name == "forward" else list(known)
+    if not _is_spread(values, earlier):
+        results = method.original(*args, **kwargs)
+        return results if earlier is None or not splits_in(results) else mapped(results, _local)
+    records = any(isinstance(leaf, DistTensor) for leaf, _ in leaves(arguments))
+    call = Call(found, kinds, _random_states(), earlier or [], records)
     with replaying_views():
-        arguments = mapped(arguments, call.inward)
+        held, arguments = mapped(held, call.inward), mapped(arguments, call.inward)
         args = tuple(map(arguments.pop, names))
-        with _equal_random_numbers(call.notes), Splitting():
-            results = forward.original(*args, **arguments)
+        scope = Scope([(*places[name], held[name]) for name in held], call.parameters, row_wise)
+        scope.may_train = _is_explainer(model)
+        with _equal_random_numbers(call.notes), _watching_hooks(model, scope), scope.entered():
+            results = method.original(*args, **arguments)
+        if any(version(tensor) != was for tensor, was in scope.copies):
+            refuse("a change in place of rows that lie apart, after a slice of them was taken")
+        scope.copies.clear()
         return mapped(results, call.outward)
 
 
-def _is_spread(values: list[Any]) -> bool:
+def _local(leaf: Any, _: tuple) -> Any:
+    return leaf.local if isinstance(leaf, RowShardedTensor) else leaf
+
+
+def _is_spread(values: list[Any], earlier: list[DistGraph] | None) -> bool:
+    """Not collective. `earlier` is None for `forward`, which is spread unless it is plain PyG."""
     if any(isinstance(value, DistGraph | DistTensor) for value in values):
         return True
-    return not any(isinstance(value, RowShardedTensor) or is_edge_index(value) for value in values)
+    if earlier is None:
+        return not any(map(is_edge_index, values))
+    sides = [ids for graph in earlier for ids in (graph.node_ids, graph.src_node_ids)]
+    counts = {len(ids) for ids in sides}
+    return any(
+        is_result(x) or (x.is_floating_point() and x.dim() > 0 and x.size(0) in counts)
+        for x in values
+        if isinstance(x, Tensor)
+    )
+
+
+def _is_explainer(model: nn.Module) -> bool:
+    from torch_geometric.explain import ExplainerAlgorithm
+
+    return isinstance(model, ExplainerAlgorithm)
+
+
+@contextlib.contextmanager
+def _watching_hooks(model: nn.Module, scope: Scope) -> Iterator[None]:
+    """Mark the tensors that forward hooks get or make, since they may keep them for later."""
+
+    def begin(_: nn.Module, *given: Any) -> None:
+        keep(given)
+        scope.in_hooks += 1
+
+    def end(*_: Any) -> None:
+        scope.in_hooks -= 1
+
+    with contextlib.ExitStack() as handles:
+        for layer in filter(has_forward_hooks, list(model.modules())[1:]):
+            for register in layer.register_forward_pre_hook, layer.register_forward_hook:
+                handles.enter_context(register(begin, prepend=True, with_kwargs=True))
+                handles.enter_context(register(end))
+        yield
 
 
 def is_edge_index(value: object) -> bool:
@@ -131,7 +239,7 @@ def _equal_random_numbers(states_by_rank: Sequence[list[int]]) -> Iterator[None]
             stack.enter_context(seeded(share("sharing a seed", draw())[0]))
         for checksums, (module, get, restore) in zip(others, _GENERATORS, strict=True):
             if len(set(checksums)) > 1:
-                seed = share("sharing a seed", int(module.random() * 2**32))[0]
+                module.random()  # so that the next call has another checksum
                 stack.callback(restore, get())
-                module.seed(seed)
+                module.seed(checksums[0])
         yield

@@ -33,7 +33,7 @@ _DETERMINISTIC = (
     "view reshape flatten squeeze unsqueeze expand repeat t transpose permute "
     "__getitem__ select narrow unbind chunk split flip cat"
 )
-_NAMES = frozenset(_DETERMINISTIC.split())
+_FUNCTIONS = {f for name in _DETERMINISTIC.split() for f in _compat.functions_named(name)}
 # No floats: torch compares them with integers in the default dtype, which can change.
 _LITERALS = (int, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
 _facts: dict[tuple, bool] = {}
@@ -61,7 +61,7 @@ def constant(x: Tensor) -> Tensor:
 
 def traced(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`func(*args, **kwargs)` on local tensors, with a key for each result that can have one."""
-    if getattr(func, "__name__", "") not in _NAMES:
+    if func not in _FUNCTIONS:
         return func(*args, **kwargs)
     if (call := _spelled((args, *kwargs.items()))) is None:
         return func(*args, **kwargs)
@@ -72,7 +72,7 @@ def traced(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     for place, y in enumerate(results if isinstance(results, tuple) else (results,)):
         exact = isinstance(y, Tensor) and not (y.is_floating_point() or y.is_complex())
         if exact and key_of(y) is None:  # else `func` has returned its argument
-            text = f"{func.__qualname__}{call}[{place}]".encode()
+            text = f"{id(func)}{call}[{place}]".encode()
             y.__dict__[_MARK] = (
                 hashlib.blake2b(text, digest_size=_KEY_BYTES).digest(),
                 _compat.version(y),

@@ -16,8 +16,9 @@ from torch.overrides import TorchFunctionMode
 from .._compat import (
     aten_overloads,
     function_modes,
+    functions_named,
     is_forward_grad_enabled,
-    replaying_views,
+    is_pointwise_operator,
     tree_leaves,
     tree_map_only,
     version,
@@ -32,9 +33,12 @@ from ._layout import Layout
 from ._provenance import pass_on
 
 Rule = Callable[..., Any]
-RULES: dict[str, Rule] = {}
-ALWAYS: dict[str, Rule] = {}  # asked also when no argument is split; may return None
-_SAME_ON_ALL_SHARDS = ("device", "dtype", "requires_grad", "__hash__")
+# Keyed on torch's functions themselves. Another function of the same name has no rule.
+RULES: dict[Any, Rule] = {}
+# Asked also when no argument is split. None declines; NotImplemented stands for a result of None.
+ALWAYS: dict[Any, Rule] = {}
+_OF_THE_PARAMETER = "device dtype requires_grad __hash__ is_leaf grad"
+_SAME_ON_ALL_SHARDS = {f for name in _OF_THE_PARAMETER.split() for f in functions_named(name)}
 _thread = threading.local()
 
 
@@ -56,6 +60,7 @@ class RowShardedTensor(Tensor):
     rows: Layout
     axis: int
     graph: DistGraph | None = None  # if this is a graph's edge_index
+    kept = False  # whether a forward hook has had it. Outside the model it then is just `local`.
 
     @property
     def local(self) -> Tensor:
@@ -66,22 +71,65 @@ class RowShardedTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not getattr(_thread, "ruling", False):
-            _resume_in_backward()
-        return _dispatch(func, True, args, kwargs or {})
+        kwargs = kwargs or {}
+        if not _is_ruling():  # outside the model, since its mode comes first
+            if not recomputing() and all(x.kept for x in splits_in(args, kwargs)):
+                with without_torch_function():
+                    if RULES.get(func) is not RULES[Tensor.dim]:
+                        args, kwargs = tree_map_only(cls, lambda x: x.local, (args, kwargs))
+                    return func(*args, **kwargs)
+            if not is_forward_grad_enabled():
+                _check_autograd_function()
+        return _dispatch(func, True, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("num_nodes", "num_edges", "shifts", "unit_shifts") and self.graph is not None:
+            value = getattr(self.graph, name)
+            return split(value, self.rows, 0) if isinstance(value, Tensor) else value
+        hint = "; inside a parallelized model, a DistGraph is its edge_index" * bool(self.graph)
+        raise AttributeError(f"a tensor has no attribute {name!r}{hint}")
 
 
 class Splitting(TorchFunctionMode):
-    """Lets the rules see calls such as `torch.zeros(x.size(0))`, which have no tensor argument."""
+    """Lets the rules see calls such as `torch.zeros(x.size(0))`, which have no tensor argument.
+
+    Attributes:
+        may_train: whether the model may call `backward`.
+        in_hooks: how many forward hooks are running.
+        copies: for each slice that had to be copied, both tensors and their versions.
+    """
+
+    def __init__(self, as_rows: Callable[[Any], RowShardedTensor]) -> None:
+        super().__init__()
+        self.as_rows, self.may_train, self.in_hooks = as_rows, False, 0
+        self.copies: list[tuple[Tensor, int]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # `types` misses the arguments that torch reads as data, such as that of `torch.tensor`.
-        values = (*args, *(kwargs or {}).values())
-        if _holds(values, ShardedParameter) and name_of(func) not in _SAME_ON_ALL_SHARDS:
-            refuse("a ShardedParameter that is not an argument of the model")
-        return _dispatch(
-            func, RowShardedTensor in types or _holds(values, RowShardedTensor), args, kwargs or {}
-        )
+        kwargs = kwargs or {}
+        values = (*args, *kwargs.values())
+        splits = RowShardedTensor in types or _holds(values, RowShardedTensor)
+        if _holds(values, ShardedParameter) and func not in _SAME_ON_ALL_SHARDS:
+            args, kwargs = tree_map_only(ShardedParameter, self.as_rows, (args, kwargs))
+            splits = True
+        outer, _thread.mode = current_mode(), self
+        try:
+            results = _dispatch(func, splits, args, kwargs)
+        finally:
+            _thread.mode = outer
+        if self.in_hooks:
+            keep(results)
+        return results
+
+
+def keep(values: Any) -> None:
+    for x in splits_in(values):
+        x.kept = True
+
+
+def current_mode() -> Splitting | None:
+    """In a rule: that of the model whose code has called it."""
+    return getattr(_thread, "mode", None)
 
 
 def _holds(values: tuple | list, kind: type) -> bool:
@@ -91,42 +139,51 @@ def _holds(values: tuple | list, kind: type) -> bool:
     return False
 
 
+def in_model_code() -> Splitting | None:
+    """The mode, if the caller is code of a parallelized model, and not ours."""
+    modes = () if _is_ruling() else reversed(function_modes())
+    return next((mode for mode in modes if isinstance(mode, Splitting)), None)
+
+
 def splitting() -> bool:
-    """Whether the caller is code of a parallelized model."""
+    """Whether the caller is code of a parallelized model, or is called by it past the rules."""
     return any(isinstance(mode, Splitting) for mode in function_modes())
 
 
-def _resume_in_backward() -> None:
-    """Checkpointing repeats model code in the backward. The engine drops the modes afterwards."""
-    if recomputing() and not splitting():
-        Splitting().__enter__()
-        replaying_views().__enter__()
+def _is_ruling() -> bool:
+    return getattr(_thread, "ruling", False)
+
+
+@contextlib.contextmanager
+def ruling(ours: bool) -> Iterator[None]:
+    """Whether the code of the block is the bridge's own."""
+    was, _thread.ruling = _is_ruling(), ours
+    outer, _thread.mode = current_mode(), current_mode() if ours else None
+    try:
+        yield
+    finally:
+        _thread.ruling, _thread.mode = was, outer
 
 
 def _dispatch(func: Any, splits: bool, args: tuple, kwargs: dict) -> Any:
-    name = name_of(func)
-    if not splits and name not in ALWAYS:
+    if not splits and func not in ALWAYS:
         return func(*args, **kwargs)
-    was, _thread.ruling = getattr(_thread, "ruling", False), True
+    was, _thread.ruling = _is_ruling(), True
     try:
-        if name in ALWAYS and (made := ALWAYS[name](func, *args, **kwargs)) is not None:
-            return made
+        if func in ALWAYS and (made := ALWAYS[func](func, *args, **kwargs)) is not None:
+            return None if made is NotImplemented else made
         if not splits:
             return func(*args, **kwargs)
-        if not was and not is_forward_grad_enabled():
-            _check_autograd_function()
         if kwargs.get("out") is not None:
-            refuse(f"{name} with out=")
-        if (found := RULES.get(name)) is None:
-            if not _is_pointwise(name):
-                refuse(name)
-            found = RULES["add"]
+            refuse(f"{name_of(func)} with out=")
+        if (found := rule_for(func)) is None:
+            refuse(str(func) if type(func).__module__ == "torch._ops" else name_of(func))
         if "axis" in kwargs:  # torch also takes NumPy's names
             kwargs["dim"] = kwargs.pop("axis")
         if "keepdims" in kwargs:
             kwargs["keepdim"] = kwargs.pop("keepdims")
-        if not args and "input" in kwargs:
-            args = (kwargs.pop("input"),)
+        if not args and (first := next((k for k in ("condition", "input") if k in kwargs), None)):
+            args = (kwargs.pop(first),)
         return _apply(found, func, args, kwargs)
     finally:
         _thread.ruling = was
@@ -150,18 +207,29 @@ def name_of(func: Any) -> str:
     return "autograd.grad" if func is torch.autograd.grad else name.removeprefix("special_")
 
 
-@functools.cache
-def _is_pointwise(name: str) -> bool:
+def rule_for(func: Any) -> Rule | None:
+    return (
+        RULES.get(func) or ALWAYS.get(func) or (RULES[torch.add] if _is_pointwise(func) else None)
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_pointwise(func: Any) -> bool:
+    if func not in functions_named(name := name_of(func)):
+        return is_pointwise_operator(func)
     if name.removesuffix("_") == "leaky_relu":  # torch 2.11 doesn't tag it
         return True
-    return any(torch.Tag.pointwise in op.tags for op in aten_overloads(name.removesuffix("_")))
+    return any(map(is_pointwise_operator, aten_overloads(name.removesuffix("_"))))
 
 
-def rule(names: str, table: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
-    """Register `function(func, *args, **kwargs)` for the torch functions of these names."""
+def rule(names: str, table: dict[Any, Rule] = RULES) -> Callable[[Rule], Rule]:
+    """Register `function(func, *args, **kwargs)` for torch's functions of these names."""
 
     def register(function: Rule) -> Rule:
-        table.update(dict.fromkeys(names.split(), function))
+        for name in [names] if names.startswith("set ") else names.split():
+            found = functions_named(name)
+            assert found, f"torch has no function {name}"
+            table.update(dict.fromkeys(found, function))
         return function
 
     return register
@@ -174,7 +242,7 @@ def _frames() -> Iterator[Any]:
 
 
 def _check_autograd_function() -> None:
-    """A user's `backward` would get local gradients, yet read them as whole."""
+    """Outside the model, a user's `backward` would get local gradients, yet read them as whole."""
     for frame in _frames():
         if frame.f_code is torch.autograd.Function.apply.__func__.__code__:  # type: ignore[attr-defined]
             function = frame.f_locals["cls"]
@@ -189,8 +257,9 @@ def refuse(what: str) -> NoReturn:
     names = dict.fromkeys(type(owner).__name__ for owner in owners if isinstance(owner, nn.Module))
     raise NotImplementedError(
         f"{' in '.join(names) or 'this code'} uses {what}, which gs.parallelize cannot compute "
-        "exactly on rows that are spread over ranks; move that step out of the parallelized "
-        "module, where it can be written with gs.dist_gather and gs.dist_scatter"
+        "exactly on rows that are spread over ranks; if its module treats each row alone, name "
+        "that in gs.parallelize(model, row_wise=[...]), or else move the step out of the "
+        "parallelized module, where it can be written with gs.dist_gather and gs.dist_scatter"
     )
 
 
@@ -285,12 +354,8 @@ def broadcast_to_rows(x: Tensor, rows: Layout, from_end: int) -> Tensor:
 @contextlib.contextmanager
 def outside_the_model() -> Iterator[None]:
     """For code that works on local rows, and is not called through a rule."""
-    was, _thread.ruling = getattr(_thread, "ruling", False), True
-    try:
-        with without_torch_function():
-            yield
-    finally:
-        _thread.ruling = was
+    with ruling(True), without_torch_function():
+        yield
 
 
 @contextlib.contextmanager

@@ -10,9 +10,9 @@ from ._graph import graph_handle as graph_handle
 from ._graph import halo_rows as halo_rows
 from ._graph import topology_of as topology_of
 from ._partitioners import NAMES as NAMES
-from ._partitioners import Nodes as Nodes
 from ._partitioners import checksum as checksum
 from ._partitioners import has_two_sides as has_two_sides
+from ._partitioners import nodes_with_ids as nodes_with_ids
 from ._partitioners import owners_alone as owners_alone
 from ._partitioners import renumber as renumber
 from ._topology import Topology as Topology

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ from .._control import Group, header, operation
 from .._engine import (
     Plan,
     check_plan_job,
-    checking,
     new_handle,
     owners_of,
     size_marker,
@@ -28,9 +27,10 @@ from .._engine import (
 )
 from .._job import current_job
 from .._kernels import kernels_for, plain
-from ..partition import Partition, with_row_ids
-from ..tensor import DistTensor, take_rows
+from ..partition import Partition, order_of
+from ..tensor import DistTensor, in_order_of_ids, knows_its_ids
 from ._partitioners import Nodes, Partitioner, assign, checksum, describe, has_two_sides, is_metis
+from ._points import neighbours
 from ._topology import Topology
 
 
@@ -46,7 +46,8 @@ class DistGraph:
         num_nodes: a count, or `(sources, destinations)` for a bipartite graph.
         edge_weight: `[E]` or `[E, H]`, constant. Pass learned weights to each call instead.
         partitioner: "even", "balanced" (ranges with equal sums of in-degree + 1), a `Partition`,
-            or a tensor that names each node's rank. A bipartite graph also takes a pair of these.
+            a tensor that names each node's rank, or another graph, to place the nodes as it or its
+            `partition` does. A bipartite graph also takes a pair of these.
             "metis" makes equal sums with few edges between ranks; for that, the group's first rank
             holds all edges for a while. `gnnscatter partition` does the same ahead of the job.
 
@@ -58,7 +59,11 @@ class DistGraph:
         src, dst: plans over this rank's edges, for `dist_gather` and `dist_scatter`.
         num_nodes, num_edges: of the whole graph.
         is_bipartite: whether the sources are other nodes than the destinations.
+        shifts, unit_shifts: see `from_points`; None for other graphs.
     """
+
+    shifts: Tensor | None = None
+    unit_shifts: Tensor | None = None
 
     @operation("plan")
     def __init__(
@@ -66,12 +71,12 @@ class DistGraph:
         edge_index: Tensor,
         num_nodes: int | tuple[int, int],
         edge_weight: Tensor | None = None,
-        partitioner: Partitioner | tuple[Partitioner, Partitioner] = "balanced",
+        partitioner: _Placement | tuple[_Placement, _Placement] = "balanced",
     ) -> None:
         group = current_job().graph
         with group.checking():
             counts = checked_graph(edge_index, num_nodes, edge_weight)
-            ways = _per_side(partitioner, num_nodes)
+            ways = tuple(map(_like, _per_side(partitioner, num_nodes), counts, (0, 1)))
             described = tuple(describe(*side, group) for side in zip(ways, counts, strict=True))
         weights = None if edge_weight is None else (edge_weight.dtype, *edge_weight.shape[1:])
         sides = 1 + has_two_sides(num_nodes, described)
@@ -83,13 +88,12 @@ class DistGraph:
             src, dst = (plain(ends.to(group.device, torch.int64)) for ends in edge_index)
             layouts = assign(ways[:sides], counts[:sides], src, dst, group)
             (sources, src_numbers), (targets, numbers) = layouts[0], layouts[-1]
-            src = src if src_numbers is None else src_numbers[src]
-            dst = dst if numbers is None else numbers[dst]
+            src, dst = src_numbers(src), numbers(dst)
             ids = torch.arange(*shares.offsets[group.rank : group.rank + 2], device=group.device)
             columns = [src, dst, ids]
             if edge_weight is not None:
                 columns.append(plain(edge_weight.detach().to(group.device)))
-            del src, dst, ids
+            del src, dst, ids, layouts, src_numbers, numbers
             _deliver(columns, targets.partition, group)
             self._adopt(_topology(num_nodes, sources, targets, *columns))
 
@@ -99,7 +103,7 @@ class DistGraph:
         edge_index: Tensor,
         num_nodes: int | tuple[int, int],
         edge_weight: Tensor | None = None,
-        partitioner: Partitioner | tuple[Partitioner, Partitioner] = "balanced",
+        partitioner: _Placement | tuple[_Placement, _Placement] = "balanced",
     ) -> DistGraph:
         """Build from the whole edge list, which all ranks pass. Collective over the group."""
         group = current_job().graph
@@ -112,22 +116,61 @@ class DistGraph:
         weight = None if edge_weight is None else edge_weight[mine]
         return cls(edge_index[:, mine], num_nodes, weight, partitioner)
 
+    @classmethod
+    @operation("plan")
+    def from_points(
+        cls,
+        pos: Tensor,
+        *,
+        radius: float | None = None,
+        k: int | None = None,
+        batch: Tensor | None = None,
+        cell: Tensor | None = None,
+    ) -> DistGraph:
+        """Join points to their neighbours, placing them by position. Collective over the group.
+
+        Each rank passes any share of the points, and a point's id is its place in the shares,
+        joined in rank order. So `gs.dist_gather(share, graph.node_ids)` brings the positions, or
+        any other rows, to their nodes. The edges and their ids are the same at any rank count.
+
+        Args:
+            pos: `[points, D]`.
+            radius: join every pair of points that are at most this far apart, in both directions.
+            k: or join each point, as the destination, to its `k` nearest. Lower ids win a tie.
+            batch: `[points]`, integers. Only points with the same number are joined.
+            cell: `[D, D]`, with a lattice vector in each row, for periodic space. Then a pair may
+                be joined through several images, and a point to its own.
+
+        Returns:
+            A graph in which `pos[src] - pos[dst] + graph.shifts` is each edge's vector. `shifts` is
+            `[E, D]` and constant. It equals `graph.unit_shifts @ cell`.
+        """
+        with torch.inference_mode(False):
+            found = neighbours(pos, radius, k, batch, cell)
+            nodes, graph = found.nodes, object.__new__(cls)
+            graph._adopt(_topology(nodes.partition.total, nodes, nodes, *found.edges))
+        graph.shifts, graph.unit_shifts = found.shifts, found.unit_shifts
+        return graph
+
     def shard(self, whole: Tensor, dim: int = 0, side: str | None = None) -> Tensor:
         """This rank's rows of a tensor with a row per node, on its device. Not collective.
 
         `side` is "src" or "dst". A bipartite graph needs it only if the row count can't tell.
+        A sparse tensor gives sparse rows.
         """
-        group = current_job().graph
-        with checking():
-            dim = check_dim("whole", check_tensor("whole", whole, dual=True), dim)
-            fitting = [n for n in self._sides(side) if n.partition.total == whole.shape[dim]]
-            if not fitting:
-                raise ValueError(
-                    f"whole must have a row for each of the graph's {self.num_nodes} nodes in "
-                    f"dimension {dim}, but has the shape {list(whole.shape)}"
-                )
-            nodes = _only(fitting)
-        return whole.index_select(dim, nodes.ids.to(whole.device)).to(group.device)
+        if not (sparse := isinstance(whole, Tensor) and whole.layout is not torch.strided):
+            check_tensor("whole", whole, dual=True)
+        dim = check_dim("whole", whole, dim)
+        fitting = [n for n in self._sides(side) if n.partition.total == whole.shape[dim]]
+        if not fitting:
+            raise ValueError(
+                f"whole must have a row for each of the graph's {self.num_nodes} nodes in "
+                f"dimension {dim}, but has the shape {list(whole.shape)}"
+            )
+        ids, device = _only(fitting).ids.to(whole.device), current_job().device
+        if sparse:  # only COO can be indexed
+            return whole.to_sparse_coo().index_select(dim, ids).coalesce().to(device)
+        return whole.index_select(dim, ids).to(device)
 
     @operation("DistGraph.unshard")
     def unshard(self, rows: Tensor | DistTensor, dim: int = 0, side: str | None = None) -> Tensor:
@@ -139,12 +182,47 @@ class DistGraph:
         with current_job().graph.checking():
             sides = self._sides(side)
             fitting = [nodes for nodes in sides if nodes.partition == spread.partition]
-            if not fitting:
+            known = knows_its_ids(spread)
+            if not fitting and not (known and spread.partition.total in self._totals()):
                 why = "one for each of this rank's nodes"
                 check_rows("rows", spread.local, spread.dim, len(sides[-1].ids), why)
-            nodes = _only(fitting or sides[-1:])
-        order = DistTensor(nodes.ids, nodes.partition).full()
-        return take_rows(spread, "DistGraph.unshard", order.argsort())
+            if not known:
+                spread = DistTensor(
+                    spread.local, _only(fitting or sides[-1:]).partition, spread.dim
+                )
+        return in_order_of_ids(spread, "DistGraph.unshard")
+
+    @operation("DistGraph.row_of")
+    def row_of(self, ids: Tensor, side: str | None = None) -> Tensor:
+        """The row numbers of nodes, as an index takes them. Collective over the graph group.
+
+        They differ from the ids under "metis", owners, shards and `from_points`. Each rank passes
+        any ids, in any shape; -1 stays. No rank holds a table of all nodes.
+
+        Args:
+            side: "src" or "dst", for a bipartite graph.
+
+        Example:
+            >>> picked = gs.dist_gather(x, graph.row_of(ids))
+        """
+        group = current_job().graph
+        with group.checking():
+            partition = _only(check_graph(self)._sides(side)).partition
+        number = topology_of(self).src.number
+        group.check_collective(header("DistGraph.row_of", graph=number, order=order_of(partition)))
+        return topology_of(self).directory(partition).rows(ids)
+
+    def __deepcopy__(self, memo: dict) -> DistGraph:
+        return self  # it does not change
+
+    def __copy__(self) -> DistGraph:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a DistGraph belongs to a running job and cannot be pickled; save the state_dict of a "
+            "model that holds one, or use gs.save, and build the graph again"
+        )
 
     def __repr__(self) -> str:
         return (
@@ -161,6 +239,9 @@ class DistGraph:
         (self.src, self.dst), self.is_bipartite = topology.plans, sources is not targets
         self._handle, self._halo = new_handle(topology), size_marker(topology.src.all_rows)
 
+    def _totals(self) -> tuple[int, int]:
+        return self.src_partition.total, self.partition.total
+
     def _sides(self, side: str | None) -> list[Nodes]:
         sources = Nodes(self.src_partition, self.src_node_ids)
         targets = Nodes(self.partition, self.node_ids)
@@ -168,6 +249,17 @@ class DistGraph:
             check_choice("side", side, ("src", "dst"))
             return [sources if side == "src" else targets]
         return [sources, targets] if self.is_bipartite else [targets]
+
+
+_Placement = Partitioner | DistGraph
+
+
+def _like(way: _Placement, count: int, side: int) -> Partitioner:
+    """A graph stands for the partition of its side of this size, or else of the same side."""
+    if not isinstance(way, DistGraph):
+        return way
+    sides = way.src_partition, way.partition
+    return sides[side] if sides[side].total == count else sides[1 - side]
 
 
 def _topology(
@@ -185,8 +277,8 @@ def _topology(
     by_target = kernels_for(group.device).group(dst - first, len(targets.ids))
     order = by_target.col
     plans = (
-        Plan(src.index_select(0, order), with_row_ids(sources.partition, sources.ids)),
-        Plan(dst.index_select(0, order), with_row_ids(targets.partition, targets.ids)),
+        Plan(src.index_select(0, order), sources.partition),
+        Plan(dst.index_select(0, order), targets.partition),
     )
     weight = None if weight is None else weight.index_select(0, order)
     edge_ids = edge_ids.index_select(0, order)

@@ -1,12 +1,12 @@
 """Deciding which rank owns each node.
 
-Inside a graph, nodes are renumbered so that each rank owns a range. Users see only their own ids.
+Inside a graph, nodes are renumbered so that each rank owns a range. The partition knows the ids.
 """
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,13 +14,15 @@ from torch import Tensor
 
 from .._checks import check_choice, check_index, check_partition, check_range
 from .._control import Group
-from .._engine import Plan, routing_of
+from .._engine import Directory, Plan, ids_of, numbered, routing_of
 from .._kernels import kernels_for, plain
 from ..comm import as_bytes
-from ..partition import Partition
+from ..partition import Partition, numbering_of, order_of
 from . import _metis
 
 Partitioner = str | Tensor | Partition
+#: From the caller's ids to row numbers. It may be collective.
+Renumber = Callable[[Tensor], Tensor]
 NAMES = ("even", "balanced", "metis")
 
 
@@ -29,6 +31,11 @@ class Nodes(NamedTuple):
 
     partition: Partition
     ids: Tensor
+
+
+def nodes_with_ids(partition: Partition, ids: Tensor) -> Nodes:
+    """Collective."""
+    return Nodes(numbered(partition, ids), ids)
 
 
 def checksum(tensor: Tensor) -> int:
@@ -40,7 +47,9 @@ def describe(partitioner: Partitioner, count: int, group: Group) -> object:
     if isinstance(partitioner, Partition):
         if check_partition(partitioner, group).total != count:
             raise ValueError(f"the partition must cover {count} nodes, but has {partitioner.total}")
-        return partitioner.sizes
+        ids_of(partitioner)  # checks that it is this rank's
+        order = order_of(partitioner)
+        return partitioner.sizes if order is None else (partitioner.sizes, f"order {order}")
     if not isinstance(partitioner, Tensor):
         check_choice("partitioner (if not a tensor of owners)", partitioner, NAMES)
         return partitioner
@@ -55,8 +64,8 @@ def describe(partitioner: Partitioner, count: int, group: Group) -> object:
 
 def assign(
     ways: Sequence[Partitioner], counts: tuple[int, ...], src: Tensor, dst: Tensor, group: Group
-) -> list[tuple[Nodes, Tensor | None]]:
-    """Collective. Each side's layout, and each node's new number unless the numbers stay.
+) -> list[tuple[Nodes, Renumber]]:
+    """Collective. Each side's layout, and its nodes' row numbers.
 
     `ways` and `counts` are for one set of nodes, or for the sources and the destinations.
     """
@@ -104,7 +113,7 @@ def renumber(owners: Tensor, parts: int) -> tuple[Partition, Tensor, Tensor]:
 
 def _assign_side(
     partitioner: Partitioner, count: int, ends: Tensor, group: Group
-) -> tuple[Nodes, Tensor | None]:
+) -> tuple[Nodes, Renumber]:
     """`ends` are the nodes of this side that this rank's share of the edges brings work to."""
     if isinstance(partitioner, Tensor):
         return _by_owner(plain(partitioner.to(group.device)), group)
@@ -114,14 +123,15 @@ def _assign_side(
         partition = Partition.even(count, group.size)
     else:
         partition = _balanced(count, ends, group)
-    own = partition.offsets[group.rank : group.rank + 2]
-    return Nodes(partition, torch.arange(*own, device=group.device)), None
+    in_order = numbering_of(partition) is None
+    nodes = Nodes(partition, ids_of(partition))
+    return nodes, (lambda ids: ids) if in_order else Directory(partition).rows
 
 
-def _by_owner(owners: Tensor, group: Group) -> tuple[Nodes, Tensor]:
+def _by_owner(owners: Tensor, group: Group) -> tuple[Nodes, Renumber]:
     partition, order, numbers = renumber(owners, group.size)
     first, last = partition.offsets[group.rank : group.rank + 2]
-    return Nodes(partition, order[first:last].clone()), numbers
+    return nodes_with_ids(partition, order[first:last].clone()), numbers.__getitem__
 
 
 def _balanced(count: int, ends: Tensor, group: Group) -> Partition:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from .._control import operation
-from .._engine import Plan, routing_of
+from .._engine import Directory, Plan, routing_of
 from .._kernels import Csr, refuse_capture
+from ..partition import Partition, order_of
 from ._matrix import Matrix, choose_pulled
 from ._partitioners import Nodes
 
@@ -46,6 +47,7 @@ class Topology:
         self.with_self_loops: Any = None
         self.tiling: Any = None
         self._matrices: dict[Hashable, Matrix] = {}
+        self._directories: dict[Hashable, Directory] = {}
         self._in_degrees: dict[torch.dtype, Tensor] = {}
 
     def matrix(self, key: Hashable, weights: Callable[[], tuple[Tensor | None, ...]]) -> Matrix:
@@ -57,6 +59,12 @@ class Topology:
             with torch.inference_mode(False), torch.no_grad():
                 self._matrices[key] = self._build_matrix(weights)
         return self._matrices[key]
+
+    def directory(self, partition: Partition) -> Directory:
+        """Collective, after a checked call. For one of the graph's own partitions."""
+        if (key := (partition, order_of(partition))) not in self._directories:
+            self._directories[key] = Directory(partition)
+        return self._directories[key]
 
     def in_degree(self, dtype: torch.dtype) -> Tensor:
         """At least 1, to divide by."""

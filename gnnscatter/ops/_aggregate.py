@@ -5,16 +5,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._checks import check_choice, check_tensor, differ
+from .._checks import check_tensor, differ
 from .._control import INPUT_ERRORS, operation
 from .._engine import Call, per_row, planned, refuse
 from .._job import current_job
 from .._kernels import ACCUMULATOR
 from ..graph import DistGraph, check_graph, graph_handle, halo_rows
+from ..tensor import check_numbering
 from ._edgewise import NO_TIES, G, edge_extreme, edge_sum
 from ._fixed_weights import UNWEIGHTED, FixedWeights, weights_handle
 from ._graph_ops import aggregate, gather_halo, in_degree
-from ._rows import REDUCTIONS, Rows, local_rows, rewrap, rows_back, summable
+from ._rows import Rows, checked_reduction, local_rows, rewrap, rows_back, summable
 
 _OP = "dist_aggregate"
 _CALL = Call(_OP)
@@ -52,7 +53,7 @@ def dist_aggregate(
         >>> neighbours = gs.dist_aggregate(x, graph, reduce="mean")
     """
     try:
-        check_choice("reduce", reduce, REDUCTIONS)
+        reduce = checked_reduction(reduce)
         rows, dim = source_rows(x, graph, edge_weight, dim)
         _check_options(rows, dim, edge_weight, reduce, bias, dtype)
     except INPUT_ERRORS as error:
@@ -86,6 +87,7 @@ def source_rows(
     """Check arguments as `dist_aggregate` does. Not collective; returns what `local_rows` does."""
     own = planned(check_graph(graph).src)
     rows, dim = local_rows("x", x, dim, own.rows, "one for each of this rank's source nodes")
+    check_numbering("x", x, graph.src_partition)
     if (weight := _weight_tensor(graph, edge_weight)) is None:
         return rows, dim
     check_tensor("edge_weight", weight, current_job().device, dual=True)

@@ -31,9 +31,9 @@ from .._engine import (
 from .._job import current_job
 from .._kernels import ACCUMULATOR
 from ..comm import result_or_handle
-from ..partition import Partition
-from ..tensor import DistTensor
-from ._rows import REDUCTIONS, Rows, local_rows, rewrap, rows_back, rows_first, summable
+from ..partition import Partition, numbering_of
+from ..tensor import DistTensor, check_numbering
+from ._rows import Rows, checked_reduction, local_rows, rewrap, rows_back, rows_first, summable
 from ._unplanned import fetch
 
 _GATHER, _SCATTER, _SOFTMAX = Call("dist_gather"), Call("dist_scatter"), Call("dist_softmax")
@@ -71,6 +71,8 @@ def dist_gather(
         plan = _checked_index("x", rows, dim, index, out_of_range)
         if plan is not None:
             check_rows("x", rows, dim, plan.rows, "as the plan's partition says")
+            if x is not rows and numbering_of(index.partition) is not None:  # type: ignore[union-attr]
+                check_numbering("x", x, index.partition)  # type: ignore[union-attr]
     except INPUT_ERRORS as error:
         refuse(error)
     if plan is None:
@@ -128,7 +130,11 @@ def dist_scatter(
         >>> gs.dist_scatter(src, index, 2)
         tensor([2])  # on rank 0; tensor([4]) on rank 1
     """
-    rows, dim, plan, partition = _planned_entries(src, index, dim_size, dim, out_of_range, reduce)
+    try:
+        reduce = checked_reduction(reduce)
+    except INPUT_ERRORS as error:
+        refuse(error)
+    rows, dim, plan, partition = _planned_entries(src, index, dim_size, dim, out_of_range)
     handle, _, count, samples = plan
     if src is rows and not dim and not async_op and rows.is_floating_point():
         if is_compiling() and reduce == "sum" and (halo := halo_for_the_compiler(index, rows)):
@@ -198,12 +204,10 @@ def _planned_entries(
     dim_size: int | Partition | None,
     dim: int,
     out_of_range: str,
-    reduce: str = "sum",
 ) -> tuple[Tensor, int, Planned, Partition]:
     """Collective. Check the arguments of an operation that takes a row per entry of an index."""
     try:
         rows, dim = local_rows("src", src, dim)
-        check_choice("reduce", reduce, REDUCTIONS)
         plan = _checked_index("src", rows, dim, index, out_of_range)
         entries = index.shape[-1] if plan is None else plan.entries
         check_rows("src", rows, dim, entries, "one for each entry of the index")

@@ -5,15 +5,22 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._checks import check_dim, check_rows, check_tensor
+from .._checks import check_choice, check_dim, check_rows, check_tensor
 from .._job import current_job
 from .._kernels import ACCUMULATOR
 from ..partition import Partition
 from ..tensor import DistTensor
 
 Rows = TypeVar("Rows", Tensor, DistTensor)
-REDUCTIONS = ("sum", "mean", "max", "min")
+_REDUCTIONS = ("sum", "mean", "max", "min")
 _NARROW_INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+
+
+def checked_reduction(reduce: str) -> str:
+    """PyG also calls the sum "add"."""
+    reduce = "sum" if isinstance(reduce, str) and reduce == "add" else reduce
+    check_choice("reduce", reduce, _REDUCTIONS)
+    return reduce
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
@@ -30,13 +37,15 @@ def local_rows(
     says `why`.
 
     Returns:
-        The tensor, out of its DistTensor if it is in one, and its dimension of rows from the front.
+        The tensor, dense and out of its DistTensor, and its dimension of rows from the front.
     """
     if isinstance(x, DistTensor):
         if dim != 0 and check_dim(name, x.local, dim) != x.dim:
             raise ValueError(f"{name} is partitioned along {x.dim}, but dim is {dim}; omit dim")
         dim = x.dim
         x = x.local
+    if isinstance(x, Tensor) and x.layout is not torch.strided:
+        x = x.to_dense()
     tensor = check_tensor(name, x, current_job().device, dual=True)
     if tensor.dtype not in ACCUMULATOR and tensor.dtype not in _NARROW_INTEGERS:
         raise TypeError(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import tree_leaves, tree_map_only
-from .._engine import routing_of
+from .._engine import counted_right, routing_of
 from .._job import current_job
 from .._parallel import ShardedParameter
 from .._pyg import is_edge_index, share
@@ -102,7 +102,8 @@ def _results(
     factors = [torch.randn(y.shape, generator=random).to(y) / mesh.graph_size for y in learned]
     model.zero_grad()
     if learned:
-        torch.autograd.backward(learned, factors)
+        with counted_right():
+            torch.autograd.backward(learned, factors)
     for name, x in sources.items():
         gradient = torch.zeros_like(x) if x.grad is None else x.grad.to_dense()
         if isinstance(x, ShardedParameter):

@@ -1,52 +1,73 @@
 """Large outputs, on huge pages and recycled.
 
-A fresh 64 MiB tensor costs several times more in page faults than in the work that fills it. A
-mapping comes back here only when the last tensor on it is gone, so results never alias.
+A fresh 64 MiB tensor costs several times more in page faults than in the work that fills it. The
+storages are torch's own, so a result can be resized like any tensor. One is used again only when
+nothing else refers to it, so results never alias.
 """
 
-import contextlib
+import ctypes
 import functools
 import math
 import mmap
-import weakref
-from collections import deque
+import threading
 from collections.abc import Callable
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
+from ..._compat import is_only_reference
 from .._interface import Like
 
-_SMALLEST, _HUGE_PAGE = 1 << 20, 1 << 21
-_MOST_IDLE = 16
+_SMALLEST = 1 << 20
+_MOST_KEPT = 32
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class _Pool:
-    """Idle and live mappings together never exceed twice the peak of the live ones."""
+    """The storages given out last. Together they never exceed twice the peak of the live ones."""
 
     def __init__(self) -> None:
-        # A tensor may die on any thread at any moment; a deque's operations are atomic.
-        self.idle: deque[mmap.mmap] = deque(maxlen=_MOST_IDLE)
-        self.mapped: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+        self.kept: list[UntypedStorage] = []
         self.peak = 0
+        self._lock = threading.RLock()
 
-    def take(self, size: int) -> mmap.mmap:
-        for block in sorted(self.idle.copy(), key=len):
-            if size <= len(block) <= 2 * size:
-                with contextlib.suppress(ValueError):
-                    self.idle.remove(block)
-                    return block
-        idle = sum(map(len, self.idle.copy()))
-        self.peak = max(self.peak, sum(map(len, self.mapped)) - idle + size)
-        with contextlib.suppress(IndexError):
-            while idle > self.peak:
-                idle -= len(self.idle.popleft())
-        block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        self.mapped.add(block)
-        with contextlib.suppress(AttributeError, OSError):  # a hint, and only Linux takes it
-            block.madvise(mmap.MADV_HUGEPAGE)
-        return block
+    def take(self, size: int) -> UntypedStorage:
+        with self._lock:
+            sizes = [storage.nbytes() for storage in self.kept]
+            fitting = (p for p, has in enumerate(sizes) if size <= has <= size + size // 4)
+            for place in sorted(fitting, key=sizes.__getitem__):
+                if self._is_idle(place):
+                    storage = self.kept.pop(place)
+                    # torch.save writes a whole storage, so it must not hold an earlier result.
+                    ctypes.memset(storage.data_ptr() + size, 0, sizes[place] - size)
+                    break
+            else:
+                self._make_room(size, sizes)
+                storage = _on_huge_pages(size)
+            self.kept = [*self.kept[1 - _MOST_KEPT :], storage]
+            return storage
+
+    def _is_idle(self, place: int) -> bool:
+        return is_only_reference(self.kept, place) and not self.kept[place].is_shared()
+
+    def _make_room(self, size: int, sizes: list[int]) -> None:
+        idle = [place for place in range(len(sizes)) if self._is_idle(place)]
+        spare, dropped = sum(sizes[place] for place in idle), set()
+        self.peak = max(self.peak, sum(sizes) - spare + size)
+        for place in idle:
+            if spare > self.peak:
+                spare -= sizes[place]
+                dropped.add(place)
+        self.kept = [storage for place, storage in enumerate(self.kept) if place not in dropped]
+
+
+def _on_huge_pages(size: int) -> UntypedStorage:
+    storage = UntypedStorage(size, device="cpu")
+    if hasattr(mmap, "MADV_HUGEPAGE"):  # a hint, and only Linux takes it
+        before = storage.data_ptr() % mmap.PAGESIZE
+        _madvise(storage.data_ptr() - before, size + before, mmap.MADV_HUGEPAGE)
+    return storage
 
 
 _pool = _Pool()
@@ -56,11 +77,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST:
         return torch.empty(shape, dtype=dtype, device=device)
-    block = _pool.take(-(-size // _HUGE_PAGE) * _HUGE_PAGE)
-    holder = np.frombuffer(block, np.uint8, size)
-    weakref.finalize(holder, _pool.idle.append, block).atexit = False
-    # Not a view of the bytes: autograd forbids changing a custom function's view in place.
-    return torch.frombuffer(holder, dtype=dtype).resize_(shape)
+    return torch.empty(0, dtype=dtype, device=device).set_(_pool.take(size), 0, shape)
 
 
 def prepare_empty(like: Like, device: torch.device) -> Callable[[], Tensor]:

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from ..._compat import tree_map_only, without_torch_function
 from ..._job import current_job
-from ...ops import draw, drop, recomputing
+from ...ops import draw, drop
 from .._provenance import traced
 from .._tensor import (
     ALWAYS,
-    RULES,
     Count,
     RowShardedTensor,
     broadcast_to_rows,
@@ -35,15 +34,15 @@ _ASSIGNMENTS = "__iadd__ __isub__ __imul__ __itruediv__ __idiv__ __iand__ __ior_
 @rule(
     "dim ndim ndimension dtype device layout is_cuda is_cpu is_meta is_sparse is_sparse_csr "
     "is_nested is_quantized is_mkldnn is_floating_point is_complex element_size get_device "
-    "requires_grad requires_grad_ is_leaf grad grad_fn retain_grad retains_grad _version __hash__ "
-    "is_inference output_nr result_type"
+    "requires_grad requires_grad_ is_leaf grad_fn retain_grad retains_grad _version __hash__ "
+    "is_inference output_nr result_type itemsize"
 )
 def _attribute(func: Any, *args: Any, **kwargs: Any) -> Any:
     with without_torch_function():
         return func(*args, **kwargs)
 
 
-RULES["set requires_grad"] = _attribute
+rule("set requires_grad")(_attribute)
 
 
 @rule("size shape")
@@ -77,20 +76,6 @@ def _scalar(func: Any, x: RowShardedTensor) -> Any:
     if (count := shape_of(x).numel()) != 1:
         raise RuntimeError(f"a tensor with {count} elements cannot be converted to a scalar")
     return func(whole(x))
-
-
-@rule("backward autograd.grad", ALWAYS)
-def _differentiate(func: Any, *_: Any, **__: Any) -> None:
-    """A whole result would count once for each rank."""
-    if not recomputing():
-        refuse(name_of(func))
-
-
-@rule("backward")
-def _backward_of_a_checkpoint(func: Any, *args: Any, **kwargs: Any) -> Any:
-    with torch.enable_grad():
-        args, kwargs = tree_map_only(RowShardedTensor, lambda x: x.local, (args, kwargs))
-    return func(*args, **kwargs)
 
 
 @rule("to type type_as cpu cuda as_tensor")
@@ -143,6 +128,21 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
 def _data(func: Any, x: RowShardedTensor) -> Tensor:
     """An index or a mask must count its changes in place, and `.data` would hide them."""
     return pointwise(func, x) if x.is_floating_point() else x.detach()
+
+
+@rule("detach_")
+def _detach(func: Any, x: RowShardedTensor) -> Tensor:
+    """torch cannot detach a view in place, and every split tensor is one."""
+    if x.requires_grad:
+        refuse("detach_ (detach is exact)")
+    return x
+
+
+@rule("broadcast_tensors")
+def _broadcast(func: Any, *tensors: Any) -> tuple[Tensor, ...]:
+    tensors = tensors if isinstance(tensors[0], Tensor) else tensors[0]
+    shape = list(torch.broadcast_shapes(*map(shape_of, tensors)))
+    return tuple(x.expand(shape) for x in tensors)
 
 
 @rule("where")

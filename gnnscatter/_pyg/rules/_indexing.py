@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat import tree_map_only
-from ...ops import dist_gather
+from ..._compat import tree_map_only, version
+from ..._engine import Plan
+from ...ops import dist_gather, dist_scatter
 from ...tensor import DistTensor
-from .._layout import check_positions
+from .._layout import Layout, check_positions, everywhere
 from .._provenance import traced
 from .._tensor import (
     RowShardedTensor,
     broadcast_to_rows,
+    current_mode,
     on_mesh,
     refuse,
     replaced,
@@ -28,7 +30,7 @@ from .._tensor import (
     whole,
 )
 from ._elements import pointwise
-from ._scattering import local_places, vector_of
+from ._scattering import vector_of
 
 _ALL = slice(None)
 
@@ -197,7 +199,7 @@ def _keeping_rows(x: RowShardedTensor, key: list) -> RowShardedTensor:
 
 
 def _slice(x: RowShardedTensor, span: slice) -> Tensor:
-    """A slice is a view, so it must be one on every rank."""
+    """A slice is a view. Where some rank's rows in it lie apart, it is a copy that is watched."""
     wanted, start, local_start = range(x.rows.total)[span], 0, 0
     if len(wanted) == x.rows.total:
         return x
@@ -206,7 +208,23 @@ def _slice(x: RowShardedTensor, span: slice) -> Tensor:
             local = traced(Tensor.narrow, x.local, x.axis, local_start, len(part.ids))
             return split(local, part, x.axis)
         start, local_start = start + part.total, local_start + len(part.ids)
-    refuse("a slice of the rows (a mask or an index gives a copy)")
+    ids = x.rows.ids
+    within = (ids >= wanted.start) & (ids < wanted.stop)
+    rows, places = x.rows.subset(within & ((ids - wanted.start) % wanted.step == 0))
+    first, last = x.rows.remember(("a slice", wanted), None, lambda: _run_of(places))
+    if last is not None:
+        return split(traced(Tensor.narrow, x.local, x.axis, first, last - first), rows, x.axis)
+    if (mode := current_mode()) is None or x.is_inference() or torch.is_inference_mode_enabled():
+        refuse("a slice of rows that lie apart, here (a mask or an index gives a copy)")
+    copy = split(x.local.index_select(x.axis, places.to(x.device)), rows, x.axis)
+    mode.copies += [(each.detach(), version(each)) for each in (x, copy)]
+    return copy
+
+
+def _run_of(places: Tensor) -> tuple[int, int | None]:
+    """Collective. The range of the ascending places, if they fill one on every rank."""
+    first, last = (int(places[0]), int(places[-1]) + 1) if len(places) else (0, 0)
+    return first, last if everywhere("slicing rows", last - first == len(places)) else None
 
 
 def _by_several_tensors(x: Tensor, key: list) -> Tensor:
@@ -239,6 +257,14 @@ def _setitem(func: Any, x: Tensor, key: Any, value: Any) -> None:
     if _is_mask(entry) and entry.dim() == x.dim() and constant and len(key) == 1:
         pointwise(Tensor.masked_fill_, x, entry.bool(), value)
         return
+    if isinstance(entry, Tensor) and not _is_mask(entry) and entry.dim() == 1:
+        if splits_in(rest := replaced(key, place, _ALL)) or any(map(torch.is_tensor, rest)):
+            refuse("an assignment with this subscript")
+        view: Any = x[tuple(rest)]
+        _assign_rows(view, torch.where(entry < 0, entry + x.rows.total, entry), value, constant)
+        return
+    if isinstance(entry, slice) and entry != _ALL:
+        refuse("an assignment with this subscript")
     with torch.no_grad():
         target = x[tuple(key)]
     if not isinstance(target, RowShardedTensor) or splits_in(replaced(key, place, None)):
@@ -247,11 +273,30 @@ def _setitem(func: Any, x: Tensor, key: Any, value: Any) -> None:
         refuse("an assignment with this subscript")
     if _is_mask(entry):
         key[place] = x.rows.subset(rows_of(entry, x.rows, 0))[1].to(x.device)
-    elif isinstance(entry, RowShardedTensor):
-        positions: Any = torch.where(entry < 0, entry + x.rows.total, entry)
-        key[place] = local_places(positions, x.rows, "an assignment")
-    elif entry != _ALL:
-        refuse("an assignment with this subscript")
     if not constant:
         value = broadcast_to_rows(value, target.rows, target.axis - target.dim())
     x.local[tuple(key)] = value
+
+
+def _assign_rows(x: RowShardedTensor, index: Tensor, value: Any, constant: bool) -> None:
+    """Collective. `x[index] = value` along the split dimension. Of equal indices the last wins."""
+    entries = index.rows if isinstance(index, RowShardedTensor) else Layout.even(len(index))
+    positions, axis = rows_of(index, entries, 0), x.axis
+    if isinstance(index, RowShardedTensor):
+        plan = entries.plan(positions, x.rows)
+    else:
+        plan = Plan(x.rows.numbers(positions.to(entries.ids.device).long()), x.rows.partition)
+    if not constant:
+        sizes = replaced(shape_of(x), axis, entries.total)
+        if value.dim() > len(sizes):  # torch drops ones in front
+            value = value.reshape(shape_of(value)[-len(sizes) :])
+        value = rows_of(value.expand(sizes), entries, axis)
+    last = dist_scatter(entries.ids + 1, plan, reduce="max")
+    if not constant:
+        wins = (dist_gather(last, plan) == entries.ids + 1).to(x.device)
+        # As in torch, a row that is overwritten gets the gradient all the same.
+        per_row = wins.view(replaced([1] * value.dim(), axis, len(wins)))
+        lost = value - value.detach() if value.requires_grad else torch.zeros_like(value)
+        value = on_mesh(dist_scatter, torch.where(per_row, value, lost), plan, dim=axis)
+    places = last.nonzero().view(-1).to(x.device)
+    x.local[_at(axis, places)] = value if constant else value.index_select(axis, places)

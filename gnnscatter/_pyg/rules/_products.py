@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import string
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -92,6 +93,25 @@ def _einsum(func: Any, equation: str, *operands: Any) -> Tensor:
     widest = max((n for n, term in zip(spans, terms, strict=True) if "..." in term), default=0)
     result = result.replace("...", _batch(widest))
     return _contract(lambda *parts: func(equation, *parts), operands, labels, result)
+
+
+@rule("tensordot")
+def _tensordot(func: Any, a: Tensor, b: Tensor, dims: Any = 2, out: None = None) -> Tensor:
+    dims = dims.tolist() if isinstance(dims, Tensor) else dims
+    dims = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    first, second = ([d % x.dim() for d in named] for x, named in zip((a, b), dims, strict=True))
+    names = _batch(a.dim() + b.dim())
+    left, right = names[: a.dim()], list(names[a.dim() :])
+    for mine, theirs in zip(first, second, strict=True):
+        right[theirs] = left[mine]
+    result = "".join(c for c in (*left, *right) if (c in left) != (c in right))
+    product = functools.partial(torch.tensordot, dims=(first, second))
+    return _contract(product, [a, b], [left, "".join(right)], result)
+
+
+@rule("outer")
+def _outer(func: Any, a: Tensor, b: Tensor) -> Tensor:
+    return _contract(func, [a, b], ["i", "k"], "ik")
 
 
 @rule("linear")

@@ -165,6 +165,48 @@ def _hstack(func: Any, tensors: Any) -> Tensor:
     return torch.cat(tensors, min(tensors[0].dim() - 1, 1))
 
 
+@rule("vstack row_stack")
+def _vstack(func: Any, tensors: Any) -> Tensor:
+    return torch.cat([x if x.dim() > 1 else x.reshape(1, -1) for x in tensors])
+
+
+@rule("column_stack")
+def _column_stack(func: Any, tensors: Any) -> Tensor:
+    return torch.cat([x if x.dim() > 1 else x.reshape(-1, 1) for x in tensors], 1)
+
+
+@rule("hsplit vsplit dsplit")
+def _split_along_a_named_side(func: Any, x: RowShardedTensor, sections: Any) -> tuple:
+    func(_outline(x), sections)  # checks that the parts are equal
+    dim = {"vsplit": 0, "hsplit": min(x.dim() - 1, 1), "dsplit": 2}[name_of(func)]
+    return x.tensor_split(sections, dim)
+
+
+@rule("chunk split split_with_sizes tensor_split")
+def _cut(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+    if (
+        not isinstance(x, RowShardedTensor)
+        or dims_of(x, dim) != [x.axis]
+        or splits_in(args, kwargs)
+    ):
+        return along(func, x, dim, *args, **kwargs)
+    parts = func(_outline(x), *args, **kwargs)
+    step = _outline(x).stride(x.axis) or 1
+    return tuple(
+        x.narrow(x.axis, part.storage_offset() // step, part.shape[x.axis]) for part in parts
+    )
+
+
+@rule("narrow")
+def _narrow(func: Any, x: RowShardedTensor, dim: int, start: int, length: int) -> Tensor:
+    if dims_of(x, dim) != [x.axis]:
+        return along(func, x, dim, dim, start, length)
+    func(_outline(x), dim, start, length)  # checks the range
+    start = int(start) + x.rows.total * (start < 0)
+    return x[(*[slice(None)] * x.axis, slice(start, start + length))]
+
+
 def along(func: Any, x: Tensor, dims: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that works along `dims`, and keeps or drops them."""
     if not isinstance(x, RowShardedTensor) or splits_in(args, kwargs):
@@ -198,8 +240,7 @@ def _flip(func: Any, x: RowShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
     return along(func, x, dims, dims)
 
 
-_works_along("unbind narrow select", 0, 0)
-_works_along("chunk split split_with_sizes tensor_split", 1, 0)
+_works_along("unbind select", 0, 0)
 _works_along("cumsum cumprod prod median argmax argmin count_nonzero", 0, None)
 _works_along("sort argsort glu", 0, -1)
 _works_along("topk kthvalue", 1, -1)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._control import Group, header, operation
 from ..._job import current_job
-from ...graph import DistGraph, Nodes, assembled
+from ...graph import DistGraph, assembled, nodes_with_ids
 from ...partition import Partition
 from .._data import SPLITS, sides
 from ..formats import check_ids, load_arrays
@@ -72,10 +72,10 @@ def load_shard(folder: str | os.PathLike[str]) -> Shard:
     )
     with torch.inference_mode(False):  # a graph may be used for training later
         tensors = {name: torch.from_numpy(a).to(group.device) for name, a in arrays.items()}
-        own = Nodes(targets, tensors["node_ids"])
+        own = nodes_with_ids(targets, tensors["node_ids"])
         graph = assembled(
             num_nodes,
-            own if sources is None else Nodes(sources, tensors["src_node_ids"]),
+            own if sources is None else nodes_with_ids(sources, tensors["src_node_ids"]),
             own,
             tensors["src"],
             tensors["dst"],

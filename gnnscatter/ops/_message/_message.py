@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ... import _compat
-from ..._checks import check_choice
 from ..._control import INPUT_ERRORS, header, operation
 from ..._engine import Call, Collective, checking, is_direct, refuse
 from ..._job import current_job
@@ -19,7 +18,7 @@ from ...graph import DistGraph, topology_of
 from .._graph_ops import gather_ghosts
 from .._linear import linear
 from .._per_edge import LocalEdges, local_edges, mean_of
-from .._rows import REDUCTIONS, accumulator, rewrap, rows_back, rows_first
+from .._rows import accumulator, checked_reduction, rewrap, rows_back, rows_first
 from ._operands import Operands, checked_operands
 from ._probe import (
     MIXES_ROWS,
@@ -75,7 +74,7 @@ def dist_message(
     if compiling and not _compat.needs_one_graph():
         _compat.break_graph()  # the tiles are quicker than what the compiler makes of the formula
     with checking():
-        check_choice("reduce", reduce, REDUCTIONS)
+        reduce = checked_reduction(reduce)
         operands = checked_operands(fn, x, graph, edge_rows, dim)
     call, seed = _call(reduce), Seed()
     if is_direct(*operands.tensors):

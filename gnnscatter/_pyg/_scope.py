@@ -1,0 +1,120 @@
+"""Being inside a parallelized model: in its call, and whenever a backward runs its code again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointFunction
+
+from .. import _compat
+from .._compat import CHECKPOINT_OPTIONS, tree_map_only
+from .._parallel import ShardedParameter
+from ._function import apply_to_rows
+from ._row_wise import on_local_rows
+from ._script import interpret
+from ._tensor import (
+    Count,
+    RowShardedTensor,
+    Splitting,
+    graph_of,
+    in_model_code,
+    ruling,
+    split,
+    splits_in,
+)
+
+
+class Scope(Splitting):
+    """One call of a model.
+
+    Args:
+        stand_ins: `(dict, key, value)` for each attribute that looks otherwise from inside.
+        as_rows: gives a ShardedParameter as a tensor of all ranks' rows. Collective.
+        row_wise: the autograd.Functions that the user has declared so.
+    """
+
+    def __init__(
+        self,
+        stand_ins: list[tuple[dict, str, Any]],
+        as_rows: Callable[[Any], RowShardedTensor],
+        row_wise: tuple[type, ...],
+    ) -> None:
+        super().__init__(as_rows)
+        self._stand_ins, self.row_wise = stand_ins, row_wise
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Not collective. It may be entered again, also from within itself."""
+        outside = [(holder, key, holder[key]) for holder, key, _ in self._stand_ins]
+        for holder, key, value in self._stand_ins:
+            holder[key] = value
+        try:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(_compat.intercepting(_apply, _begin_checkpoint, _call_script))
+                stack.enter_context(_compat.replaying_views())
+                stack.enter_context(_compat.with_torch_function())
+                stack.enter_context(ruling(False))
+                if not any(mode is self for mode in _compat.function_modes()):
+                    stack.enter_context(self)
+                yield
+        finally:
+            for (holder, key, value), (*_, inside) in zip(outside, self._stand_ins, strict=True):
+                if holder.get(key) is inside:  # else the model has assigned to it
+                    holder[key] = value
+
+    def repeatable(self, function: Callable, args: tuple) -> Callable:
+        """`function`, to be run in this scope on what autograd has saved of `args`.
+
+        A saved tensor may come back plain, as it does through an outer checkpoint or from the host.
+        """
+        kinds = [
+            (x.rows, x.axis, graph_of(x)) if isinstance(x, RowShardedTensor) else None for x in args
+        ]
+
+        def restored(x: Any, kind: Any) -> Any:
+            if kind is not None:
+                x = x if isinstance(x, RowShardedTensor) else split(x, *kind[:2])
+                x.graph = kind[2]
+            return x
+
+        def again(*saved: Any, **options: Any) -> Any:
+            with self.entered():
+                return function(*map(restored, saved, kinds), **options)
+
+        return again
+
+
+def _apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """In place of each `autograd.Function.apply`."""
+    scope: Any = in_model_code()
+    if scope is None or not issubclass(kind, torch.autograd.Function):
+        return _compat.apply_function(kind, *args, **kwargs)
+    if kind is CheckpointFunction:
+        function, option, *given = args
+        return _compat.apply_function(
+            kind, scope.repeatable(function, tuple(given)), option, *given
+        )
+    if kind.__module__.startswith("torch."):  # hooks and markers, which compute nothing
+        return _compat.apply_function(kind, *args, **kwargs)
+    args, kwargs = tree_map_only(ShardedParameter, scope.as_rows, (args, kwargs))
+    if issubclass(kind, scope.row_wise):
+        return on_local_rows(kind.__name__, kind.apply, args, kwargs)
+    return apply_to_rows(kind, scope, args, kwargs)
+
+
+def _begin_checkpoint(function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    if (scope := in_model_code()) is not None:
+        function = scope.repeatable(function, args[CHECKPOINT_OPTIONS:])  # type: ignore[attr-defined]
+    return _compat.begin_checkpoint(function, *args, **kwargs)
+
+
+def _call_script(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (scope := in_model_code()) is not None:
+        args, kwargs = tree_map_only(ShardedParameter, scope.as_rows, (args, kwargs))
+        leaves = _compat.tree_leaves((args, kwargs))
+        if splits_in(leaves) or any(isinstance(leaf, Count) for leaf in leaves):
+            return interpret(script, args, kwargs)
+    return _compat.call_script(script, *args, **kwargs)

@@ -1,0 +1,162 @@
+"""A value that all ranks hold counts once: each recipe is exact, and each mistake warns."""
+
+import contextlib
+import copy
+import warnings
+
+import pytest
+import torch
+import torch_geometric.nn as G
+from pyg_reference import WIDTH, Sample, doubles
+from reference import close
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+import gnnscatter as gs
+
+
+@contextlib.contextmanager
+def silent():
+    with warnings.catch_warnings(action="error", category=gs.GradientScaleWarning):
+        yield
+
+
+def loud(fix):
+    return pytest.warns(gs.GradientScaleWarning, match=fix)
+
+
+class Energy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head = G.EdgeConv(nn.Linear(2 * WIDTH, 5), "sum"), nn.Linear(5, 1)
+
+    def forward(self, pos, edge_index, batch):
+        return self.head(G.global_add_pool(self.conv(pos, edge_index).sin(), batch, 3).tanh())
+
+
+def forces(mesh):
+    with doubles():
+        s, plain = Sample.make(mesh), Energy()
+        pos, batch = s.nodes(), s.batch()
+    model = gs.DataParallel(gs.parallelize(copy.deepcopy(plain).to(mesh.device)))
+    whole, rows = pos.whole.requires_grad_(), pos.part(pos.whole.detach()).requires_grad_()
+    energy = plain(whole, s.edge_index, batch.whole)
+    (want,) = torch.autograd.grad(energy.sum(), whole, create_graph=True)
+    (want.square().mean() + energy.square().mean()).backward()
+    with silent():
+        energy = model(rows, s.graph, batch.part(batch.whole))
+        (got,) = torch.autograd.grad(gs.count_once(energy.sum()), rows, create_graph=True)
+        (gs.mean_loss(got.square()) + gs.mean_loss(energy.square())).backward()
+    close(got, pos.part(want))
+    close([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
+
+    def pooled():
+        return model.module(rows, s.graph, batch.part(batch.whole))
+
+    for wrong in (
+        lambda: pooled().sum(),
+        lambda: gs.mean_loss(rows.square()) + 2 * pooled().square().mean(),
+        lambda: gs.comm.all_reduce(rows.square().sum()),
+        lambda: s.graph.unshard(rows).sin().mean(),
+    ):
+        with loud("gs.count_once"):
+            torch.autograd.grad(wrong(), rows)
+    with loud("gs.count_once"):
+        torch.autograd.grad(energy := pooled(), rows, torch.ones_like(energy))
+    with silent():
+        rows.square().sum().backward()
+        (rows - gs.comm.all_reduce(rows.sum(0))).square().sum().backward()
+        (rows.sum() / gs.comm.all_reduce(rows.square().sum())).backward()
+
+
+def test_forces_of_a_pooled_energy(pool):
+    pool.run(forces, 3)
+
+
+def regression(mesh):
+    with doubles():
+        plain, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(11, 3)
+    return plain, copy.deepcopy(plain).to(mesh.device), x, x[mesh.rank :: mesh.size].to(mesh.device)
+
+
+def penalties(mesh):
+    plain, ours, x, rows = regression(mesh)
+    model, weight = gs.DataParallel(ours), ours[0].weight
+    (plain(x).square().mean() + 0.1 * plain[0].weight.square().sum()).backward()
+    for once in gs.mean_loss, lambda value: gs.count_once(value, "world"):
+        model.zero_grad()
+        with silent():
+            (gs.mean_loss(model(rows).square()) + 0.1 * once(weight.square().sum())).backward()
+        close([p.grad for p in ours.parameters()], [p.grad for p in plain.parameters()])
+    with silent():
+        model(rows).sum().backward()
+        (gs.mean_loss(model(rows)) + model(rows).sum()).backward()
+        torch.optim.SGD(model.parameters(), 0.0).step()
+    for wrong in (
+        lambda loss: loss + weight.square().sum() / 2,
+        lambda loss: torch.stack([loss, sum(p.abs().sum() for p in ours.parameters())]).sum(),
+        lambda loss: loss * weight[0, 0].exp(),
+    ):
+        with loud(r"gs.mean_loss\(penalty\)"):
+            wrong(gs.mean_loss(model(rows).square())).backward()
+    with loud("goes through one of them again"):
+        gs.mean_loss(gs.mean_loss(model(rows).square()) + weight.square().sum()).backward()
+    gs.mean_loss(model.module(rows)).backward()
+    with loud("DataParallel has not summed"):
+        torch.optim.SGD(model.parameters(), 0.0).step()
+
+
+@pytest.mark.parametrize(("size", "options"), [(3, {}), (4, {"graph_parallel": 2})])
+def test_a_penalty_on_the_parameters(pool, size, options):
+    pool.run(penalties, size, **options)
+
+
+def averaging(mesh):
+    plain, ours, x, rows = regression(mesh)
+    plain(x).square().mean().backward()
+    stock = nn.parallel.DistributedDataParallel(copy.deepcopy(ours))
+    with loud("use gs.DataParallel"):
+        gs.mean_loss(stock(rows)).backward()
+    model = fully_shard(ours, mesh=mesh.device_mesh["graph"])
+    with loud("set_gradient_divide_factor"):
+        gs.mean_loss(model(rows)).backward()
+    model.zero_grad()
+    model.set_gradient_divide_factor(1.0)
+    model.set_force_sum_reduction_for_comms(True)
+    with silent():
+        gs.mean_loss(model(rows).square()).backward()
+    close([p.grad.full_tensor() for p in model.parameters()], [p.grad for p in plain.parameters()])
+
+
+def test_fsdp_and_stock_ddp(pool):
+    pool.run(averaging, 3, device="cpu")
+
+
+def zero(mesh, folder, first):
+    plain, ours, x, rows = regression(mesh)
+    model, theirs = gs.DataParallel(ours), torch.optim.Adam(plain.parameters(), 0.1)
+    optimizer = ZeroRedundancyOptimizer(
+        model.parameters(), torch.optim.Adam, lr=0.1 if first else 7
+    )
+    state = {"model": model, "optimizer": optimizer}
+    if not first:
+        gs.load(folder, state)
+    for step in range(2 if first else 4):
+        theirs.zero_grad(), optimizer.zero_grad()
+        plain(x).square().mean().backward()
+        theirs.step()
+        if first or step > 1:
+            with silent():
+                gs.mean_loss(model(rows).square()).backward()
+                close([p.grad for p in ours.parameters()], [p.grad for p in plain.parameters()])
+                optimizer.step()
+    close(ours.state_dict(), plain.state_dict())
+    gs.save(folder, state)
+    adam = gs.load(folder, {"optimizer": torch.optim.Adam(ours.parameters())})["optimizer"]
+    close(adam.state_dict()["state"], theirs.state_dict()["state"])
+
+
+def test_zero_redundancy_optimizer_trains_and_resumes_at_another_rank_count(pool, tmp_path):
+    pool.run(zero, 3, tmp_path, True, device="cpu")
+    pool.run(zero, 2, tmp_path, False, device="cpu")

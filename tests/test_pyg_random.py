@@ -1,0 +1,97 @@
+"""Seeded random models against one process: rules x layers x checkpointing x shards."""
+
+import random
+
+import pytest
+import torch
+import torch_geometric.nn as G
+from pyg_reference import WIDTH as C
+from pyg_reference import Sample, assert_exact, each_case
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch_geometric.utils import degree, scatter
+
+import gnnscatter as gs
+
+STEPS = [
+    lambda x, i: x - x.mean(0),
+    lambda x, i: x / (x.std(0) + 1) + x.softmax(0),
+    lambda x, i: scatter(x[i[0]], i[1], 0, x.size(0), "mean") + x,
+    lambda x, i: torch.zeros(x.shape, device=x.device).index_add(0, i[0], x[i[1]]) / 4,
+    lambda x, i: x * degree(i[0], len(x), x.dtype).add(1).rsqrt()[:, None],
+    lambda x, i: x @ (x.T @ x).tanh() / 4,
+    lambda x, i: torch.where(x > x.amax(0) / 2, x, x[x[:, 0] > x[:, 0].mean()].sum(0) / 9),
+    lambda x, i: torch.cat([x[5:], x[:5]]).index_copy(0, i.new_tensor([3, 0]), x[[1, 2]]) + x,
+    lambda x, i: x + x[i[0]].sum(0) / i.size(1),
+]
+LAYERS = [
+    lambda: G.GCNConv(C, C),
+    lambda: G.SAGEConv(C, C, "std"),
+    lambda: G.GATConv(C, C // 2, 2),
+    lambda: G.EdgeConv(nn.Linear(2 * C, C), "mean"),
+    lambda: G.Sequential("x, i", [(G.GraphNorm(C), "x -> x")]),
+    lambda: G.Sequential("x, i", [(nn.BatchNorm1d(C, track_running_stats=False), "x -> x")]),
+]
+WAYS = {
+    "plain": lambda block, *args: block(*args),
+    "checkpoint": lambda block, *args: checkpoint(block, *args, use_reentrant=False),
+    "reentrant": lambda block, *args: checkpoint(block, *args, use_reentrant=True),
+}
+
+
+class Block(nn.Module):
+    def __init__(self, choose, depth):
+        super().__init__()
+        self.way = choose(list(WAYS))
+        kinds = [choose(["step", "step", "layer", *["block"] * 2 * (depth > 0)]) for _ in range(3)]
+        self.plan = [choose(range(len(STEPS))) if kind == "step" else None for kind in kinds]
+        self.parts = nn.ModuleList(
+            Block(choose, depth - 1) if kind == "block" else choose(LAYERS)()
+            for kind in kinds
+            if kind != "step"
+        )
+
+    def _body(self, x, edge_index):
+        parts = iter(self.parts)
+        for step in self.plan:
+            x = (next(parts) if step is None else STEPS[step])(x, edge_index).tanh()
+        return x
+
+    def forward(self, x, edge_index):
+        return WAYS[self.way](self._body, x, edge_index)
+
+
+class Around(nn.Module):
+    """Checkpointing outside the parallelized model."""
+
+    def __init__(self, model, way):
+        super().__init__()
+        self.model, self.way = model, way
+
+    def forward(self, x, edge_index):
+        return WAYS[self.way](lambda x: self.model(x.sin(), edge_index).sin(), x)
+
+
+def parallelized(outer):
+    gs.parallelize(outer.model)
+    return outer
+
+
+def models(mesh, seeds):
+    def check(seed):
+        torch.manual_seed(seed)
+        choose = random.Random(seed).choice
+        dealt = torch.randperm(12) % mesh.size
+        s = Sample.make(mesh, 12, choose([12, 41]), choose([None, "even", dealt]))
+        x, model = s.nodes(), Around(Block(choose, 2), choose(list(WAYS)))
+        assert_exact(mesh, model, (x, s.index), x, prepare=parallelized)
+
+    each_case({seed: seed for seed in seeds}, check)
+
+
+@pytest.mark.parametrize(
+    ("size", "seeds"), [(3, range(10)), pytest.param(3, range(10, 100), marks=pytest.mark.slow),
+    pytest.param(2, range(100, 160), marks=pytest.mark.slow)],
+)  # fmt: skip
+def test_random_models_are_exact(pool, size, seeds):
+    pool.run(models, size, seeds)
