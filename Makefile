@@ -4,12 +4,13 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 READY := .venv/ready
 READY_CUDA := .venv/ready-cuda
+READY_MODELS := .venv/ready-models
 OLDEST := .venv/oldest
 # Each worker has its own pools of ranks, so a file stays on one.
 PYTEST := pytest -n 2 --dist loadfile
-ON_THE_CARD := $(patsubst %,tests/test_%.py,attention bad_input cases checkpoint comm gcn graph layers \
-	layers_batch_norm layers_dropout message moe odd_tensors ops pyg_fused pyg_layers pyg_models pyg_reuse pyg_torch \
-	sharded softmax torch_features traffic)
+ON_THE_CARD := $(patsubst %,tests/test_%.py,attention bad_input cases checkpoint comm gcn gradient_scale graph layers \
+	layers_batch_norm layers_dropout message moe numbering odd_tensors ops points pyg_fused pyg_habits \
+	pyg_layers pyg_models pyg_random pyg_reuse pyg_torch sharded softmax torch_features traffic)
 
 .PHONY: setup bench test test-all test-card test-oldest lint
 
@@ -23,6 +24,10 @@ $(READY): pyproject.toml setup.py ci/requirements.txt
 
 $(READY_CUDA): ci/requirements-cuda.txt | $(READY)
 	$(BIN)/pip install --quiet --no-deps -r $<
+	touch $@
+
+$(READY_MODELS): ci/requirements-models.txt | $(READY)
+	$(BIN)/pip install --quiet -r $< -c ci/requirements.txt
 	touch $@
 
 $(OLDEST)/ready: pyproject.toml setup.py ci/requirements.txt ci/requirements-oldest.txt
@@ -44,7 +49,7 @@ lint: $(READY)
 test: lint $(READY_CUDA)
 	$(BIN)/$(PYTEST) -m "not slow"
 
-test-all: lint $(READY_CUDA)
+test-all: lint $(READY_CUDA) $(READY_MODELS)
 	$(BIN)/$(PYTEST)
 	$(MAKE) test-card test-oldest
 

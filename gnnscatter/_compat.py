@@ -247,6 +247,7 @@ def functions_named(name: str) -> list[Any]:
     spaces = torch, Tensor, _C.TensorBase, nn.functional, _C._nn, _C._VariableFunctions
     spaces += (torch.autograd, torch.ops.aten, _C._linalg)  # type: ignore[assignment]
     found = [getattr(space, name, None) for space in spaces]
+    found += [each for each in vars(Tensor).values() if getattr(each, "__name__", None) == name]
     found.append(getattr(_C._special, f"special_{name}", None))
     return [
         (each.__set__ if setter else each.__get__) if hasattr(each, "__set__") else each
@@ -388,9 +389,12 @@ def non_persistent_buffers(module: nn.Module) -> set[str]:
 
 
 def expect_backward(ddp: Any, results: Any, earlier: list[Tensor]) -> Any:
-    """Do what DDP does round its forward, for results that were computed in another way."""
+    """Do what DDP does round its forward, for results computed in another way, after `earlier`."""
     ddp._pre_forward(None)
-    return ddp._post_forward((results, earlier))[0]
+    results = ddp._post_forward(results)
+    if ddp.find_unused_parameters and not ddp.static_graph and ddp.require_backward_grad_sync:
+        ddp.reducer.prepare_for_backward([*earlier, *filter(torch.is_tensor, tree_leaves(results))])
+    return results
 
 
 def has_comm_hook(ddp: Any) -> bool:

@@ -83,16 +83,19 @@ def _ignoring_scale():
 @contextlib.contextmanager
 def doubles():
     """PyG makes some tensors in the default dtype."""
+    before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
         yield
     finally:
-        torch.set_default_dtype(torch.float32)
+        torch.set_default_dtype(before)
 
 
 @_ignoring_scale()
-def assert_exact(mesh, model, args, out, *, prepare=gs.parallelize, buffers=True, **kwargs):
-    """Outputs, buffers, and the gradients of parameters and inputs, over two calls.
+def assert_exact(
+    mesh, model, args, out, *, prepare=gs.parallelize, buffers=True, calls=2, **kwargs
+):
+    """Outputs, buffers, and the gradients of parameters and inputs, over several calls.
 
     `out` has an `Arg` for each result that comes back as rows, and None for a whole one.
     """
@@ -113,7 +116,7 @@ def assert_exact(mesh, model, args, out, *, prepare=gs.parallelize, buffers=True
             loss.backward()  # a reentrant checkpoint allows no autograd.grad
         return [torch.zeros_like(each) if each.grad is None else each.grad for each in wrt]
 
-    for _ in range(2):  # the second call finds what the first has planned
+    for _ in range(calls):  # the second call finds what the first has planned
         got = call(ours, lambda arg: arg.part(arg.whole))
         want = call(model, lambda arg: arg.whole)
         mine = total = torch.zeros(())

@@ -44,7 +44,7 @@ def graphs(mesh, folder):
         record = gs.DistTensor(mine, first.partition)
         exact([record.full(), record.repartition(even).full()], [gs.comm.all_gather(mine)] * 2)
         exact(record.repartition(even).repartition(first.partition).local, mine)
-        exact(first.unshard(record.repartition(even)), x)
+        exact(first.unshard(cut.repartition(even)), x)
         state = {"cut": cut, "moved": moved, "even": record.repartition(even)}
         gs.save(folder, state)
         exact(

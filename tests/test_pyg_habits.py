@@ -53,8 +53,8 @@ class Autoencoder(G.VGAE):
 def methods(mesh):
     s, pairs = Sample.make(mesh), torch.randint(NODES, (2, 2, 7))
     x, plain = s.nodes(), Autoencoder(Encoder(C, 5, 2), Decoder()).eval()
-    for options in {}, {"find_unused_parameters": True}:
-        model = gs.DataParallel(ours(mesh, plain), **options)
+    wrapped = [gs.DataParallel(ours(mesh, plain), find_unused_parameters=f) for f in (False, True)]
+    for model in wrapped:
         for change in (lambda z: z), torch.sin:
             plain.zero_grad(), model.zero_grad()
             want = plain.recon_loss(change(plain.encode(x.whole, s.edge_index)), *pairs)
@@ -247,7 +247,7 @@ def kinds(mesh):
     with pytest.raises(ValueError, match="groups could be this rank's rows or whole"):
         model(data | {"groups": data["batch"]}, weight)
     with pytest.warns(UserWarning, match=r"in dimensions \[0, 1\]"):
-        gs.parallelize(G.SimpleConv())(graph.shard(torch.randn(2, 6, 3), dim=1), graph)
+        gs.parallelize(nn.Identity())({"x": graph.shard(torch.randn(2, 6, 3), dim=1), "g": graph})
 
 
 class Opaque(nn.Module):
@@ -294,6 +294,23 @@ def centred(x: torch.Tensor, times: int = 2):
     return torch.cat([x, torch.ones(x.shape[:-1] + (1,), dtype=x.dtype, device=x.device)], 1)[:, 1:]  # noqa: RUF005
 
 
+def traced(module):
+    return torch.jit.trace(module, torch.ones(2, C, device=module[0].weight.device))
+
+
+class Scripted(nn.Module):
+    """Made at the first call, since the copy of a scripted module has no leaves."""
+
+    def __init__(self, module, how):
+        super().__init__()
+        self.module, self.how, self.made = module, how, []
+
+    def forward(self, x):
+        with torch._C.DisableTorchFunction():
+            self.made = self.made or [self.how(self.module)]
+        return self.made[0](x)
+
+
 class Wrapping(nn.Module):
     def __init__(self, step):
         super().__init__()
@@ -315,8 +332,8 @@ def unseen_code(mesh):
     steps = {
         "a function": (Gate, ()),
         "a scripted function": (torch.jit.script(centred), ()),
-        "a scripted module": (torch.jit.script(mlp), ()),
-        "a traced module": (torch.jit.trace(mlp, x.whole.detach()), ()),
+        "a scripted module": (Scripted(mlp, torch.jit.script), ()),
+        "a traced module": (Scripted(mlp, traced), ()),
         "a declared module": (Opaque(1), [Opaque]),
         "a declared name": (Opaque(1), ["step"]),
         "a declared function": (InNumPy, [InNumPy]),

@@ -37,13 +37,13 @@ def exact_cases(mesh):
     def paired(layer, *more):
         return [(layer, (pair, two.index, *more), pair[1])]
 
-    def both(layer):
-        return plain(layer) + paired(layer)
+    def both(*layers):
+        return [case for each in layers for case in plain(each) + paired(each)]
 
-    def featured(layer):
+    def featured(*layers):
         receivers = narrow.nodes()
         args = ((narrow.nodes(side="src"), receivers), narrow.index, narrow.edges())
-        return [*plain(layer, e), (layer, args, receivers)]
+        return [case for each in layers for case in (*plain(each, e), (each, args, receivers))]
 
     def typed(layer):
         return plain(layer, t) + paired(layer, two.edge_types())

@@ -166,7 +166,7 @@ def _spread_states(state: dict[str, Any], world: Group) -> dict[int, Any]:
 
 
 def _to_first(world: Group, value: object, ranks: int = 1) -> list[Any]:
-    """Collective, after `check_collective`. All ranks' values, of any size, on the first `ranks`."""
+    """Collective, after `check_collective`. All values, of any size, on the first `ranks`."""
     data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
     sends, data = [len(data)] * ranks + [0] * (world.size - ranks), data.repeat(ranks)
     receives = world.all_to_all_json(sends)

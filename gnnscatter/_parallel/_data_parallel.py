@@ -118,7 +118,9 @@ class DataParallel(DistributedDataParallel):
             return results
         self._sums.enabled = self.require_backward_grad_sync
         earlier = [y for output in self._sums.outputs if (y := output()) is not None]
-        return expect_backward(self, results, earlier) if self._replicates else results
+        if self._replicates:
+            self._note(results := expect_backward(self, results, earlier))
+        return results
 
     def _note(self, results: Any) -> bool:
         found = [y for y in tree_leaves(results) if isinstance(y, Tensor) and y.grad_fn is not None]

@@ -67,8 +67,9 @@ class _Context:
 class _Call:
     """What is kept of one call, with the kind of each argument, result and saved tensor."""
 
-    def __init__(self, function: Any, scope: Any, inputs: list, names: list[str]) -> None:
-        self.function, self.scope, self.inputs, self.names = function, scope, inputs, names
+    def __init__(self, function: Any, scope: Any, args: tuple, names: list[str]) -> None:
+        self.function, self.scope, self.args, self.names = function, scope, args, names
+        self.inputs = list(map(_kind, args))
         self.outputs: list = []
         self.saved: list = []
 
@@ -77,7 +78,7 @@ class _OnRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, *given: Any) -> Any:
         ctx.bridge, theirs, function = call, _Context(ctx), call.function
-        args = list(map(_seen, given, call.inputs))
+        args, call.args = call.args, ()
         known = {id(seen): x for seen, x in zip(args, given, strict=True)}
         count = len(args) - len(call.names)
         named = dict(zip(call.names, args[count:], strict=True))
@@ -127,7 +128,7 @@ def apply_to_rows(function: Any, scope: Any, args: tuple, kwargs: dict[str, Any]
     """Collective, and so is its backward."""
     args = (*args, *kwargs.values())
     with ruling(True), without_torch_function():
-        call = _Call(function, scope, list(map(_kind, args)), list(kwargs))
+        call = _Call(function, scope, args, list(kwargs))
         given = [x.local if isinstance(x, RowShardedTensor) else x for x in args]
         results = apply_function(_OnRows, call, *given)
         if isinstance(results, tuple):

@@ -92,7 +92,7 @@ def parallelize(
         declare_row_wise(layer)
     for name in ("forward", *methods_of(model)):
         if isinstance(entry := vars(model).get(name), Override) and entry.function is _enter:
-            entry.options = (kinds or entry.options[0], (*entry.options[1:2], ())[0] + functions)
+            entry.options = (kinds or entry.options[0], _declared_functions(entry) + functions)
         else:
             Override(model, name, _enter, kinds, functions)
     for owner in _correcting_with(model):
@@ -130,6 +130,10 @@ def _correcting_with(model: nn.Module) -> list[nn.Module]:
     return [owner for owner in owners if model in owner.children()]
 
 
+def _declared_functions(method: Override) -> tuple[type, ...]:
+    return method.options[1] if len(method.options) > 1 else ()  # an older pickle has none
+
+
 def _enter(call: Override, *args: Any, **kwargs: Any) -> Any:
     return _uncompiled()(call, args, kwargs)
 
@@ -142,7 +146,7 @@ def _uncompiled() -> Any:
 def _run(method: Override, args: tuple, kwargs: dict[str, Any]) -> Any:
     if splitting():
         return method.original(*args, **kwargs)
-    model, (kinds, row_wise, *_) = method.module, (*method.options, ())
+    model, kinds, row_wise = method.module, method.options[0], _declared_functions(method)
     parameters = inspect.signature(method).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     names = [*names, *(f"argument {place}" for place in range(len(names), len(args)))][: len(args)]

@@ -103,7 +103,7 @@ def _step(node: Any, args: list, values: dict[int, Any]) -> Any:
 def _operate(overload: Any, schema: Any, args: list) -> Any:
     """The rules are written for torch's Python functions, so call the one of this name."""
     named, leaves = [], tree_leaves(args)
-    for parameter, value in zip(schema.arguments, args, strict=not schema.is_vararg):
+    for parameter, value in zip(schema.arguments, args, strict=False):
         if "ScalarType" in str(parameter.real_type) and isinstance(value, int):
             value = script_dtype(value)
         named.append((parameter, value))

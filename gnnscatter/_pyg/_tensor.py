@@ -82,6 +82,9 @@ class RowShardedTensor(Tensor):
                 _check_autograd_function()
         return _dispatch(func, True, args, kwargs)
 
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:  # torch asks no subclass about it
+        return _dispatch(Tensor.set_, True, (self, *args), kwargs)
+
     def __getattr__(self, name: str) -> Any:
         if name in ("num_nodes", "num_edges", "shifts", "unit_shifts") and self.graph is not None:
             value = getattr(self.graph, name)

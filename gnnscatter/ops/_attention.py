@@ -16,6 +16,7 @@ from .._control import operation
 from .._engine import Call, Op, checking, is_direct, planned, target_of
 from .._kernels import ACCUMULATOR, Attention, kernels_for, plain
 from ..graph import DistGraph, check_graph
+from ..tensor import check_numbering
 from ._graph_ops import gather_halo
 from ._per_edge import LocalEdges, local_edges
 from ._rows import Rows, local_rows, rewrap
@@ -106,6 +107,7 @@ def additive_attention(
 
 
 def _checked_value(value: object, graph: DistGraph) -> Tensor:
+    check_numbering("value", value, check_graph(graph).src_partition)
     count, (rows, _) = planned(check_graph(graph).src).rows, local_rows("value", value)
     if rows.dim() != 3:
         raise ValueError(

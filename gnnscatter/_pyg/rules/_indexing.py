@@ -87,10 +87,17 @@ def _gather(func: Any, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = F
 
 @rule("embedding")
 def _embedding(func: Any, index: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if isinstance(weight, RowShardedTensor) or args or not isinstance(index, RowShardedTensor):
+    if func is not torch.nn.functional.embedding:  # the operator takes the table first
+        index, weight = weight, index
+    if args:
         refuse("embedding with these arguments")
+    if isinstance(weight, RowShardedTensor) and kwargs.get("padding_idx") is not None:
+        refuse("padding_idx in a table that is spread over ranks")
     if kwargs.get("max_norm") is not None or kwargs.get("scale_grad_by_freq"):
         refuse("an embedding with max_norm or scale_grad_by_freq")
+    if isinstance(weight, RowShardedTensor):
+        return take(weight, 0, index)
+    assert isinstance(index, RowShardedTensor)
     check_positions(index.local, len(weight))
     return split(func(index.local, weight, **kwargs), index.rows, index.axis)
 

@@ -13,7 +13,8 @@ from ._elements import pointwise
 
 
 def _take_reduction(func: Any, args: tuple, options: dict[str, Any]) -> str:
-    if args or options.get("size_average") is not None or options.get("reduce") is not None:
+    old = options.get("size_average") is not None or options.get("reduce") is not None
+    if args or old or not isinstance(options.get("reduction"), str):
         refuse(f"{name_of(func)} with these arguments")
     reduction, options["reduction"] = options["reduction"], "none"
     if reduction not in ("none", "sum", "mean"):

@@ -102,8 +102,10 @@ def _spread(
     keepdim: bool = False,
     correction: float | None = None,
 ) -> Tensor:
-    if isinstance(dim, bool):
-        dim, unbiased = None, dim
+    if isinstance(dim, bool) or (
+        isinstance(dim, int) and func is getattr(torch.ops.aten, name_of(func))
+    ):
+        dim, unbiased = None, bool(dim)
     dims = dims_of(x, dim)
     correction = int(unbiased is not False) if correction is None else correction
     if x.axis not in dims:
@@ -206,7 +208,9 @@ def _of_vector_pairs(func: Any, x: Tensor, y: Tensor, dim: Any = None, eps: floa
     if any(each.axis + count - each.dim() == dim for each in splits_in(x, y)):
         refuse(f"{name_of(func)} across the rows")
     if name_of(func) == "cosine_similarity":
-        x, y = (v / v.norm(2, dim - count, True).clamp_min(eps) for v in (x, y))
+        common = torch.result_type(x, y)
+        pair = torch.broadcast_tensors(x.to(common), y.to(common))
+        x, y = (v / v.norm(2, dim, True).clamp_min(eps) for v in pair)
         return (x * y).sum(dim)
     return pointwise(func, x, y, dim=dim)
 
