@@ -80,7 +80,7 @@ def before_each_backward(callback: Callable[[tuple, bool], None]) -> None:
         return run(outputs, *args, **kwargs)
 
     skip_frame(callback, callees=True)
-    torch.autograd._engine_run_backward = skip_frame(watched, callees=False)
+    vars(torch.autograd)["_engine_run_backward"] = skip_frame(watched, callees=False)
 
 
 def makes_scalar(node: Any) -> bool:
@@ -246,7 +246,7 @@ def functions_named(name: str) -> list[Any]:
         return [torch.autograd.grad]
     spaces = torch, Tensor, _C.TensorBase, nn.functional, _C._nn, _C._VariableFunctions
     spaces += (torch.autograd, torch.ops.aten, _C._linalg)  # type: ignore[assignment]
-    found = [getattr(space, name, None) for space in spaces]
+    found: list[Any] = [getattr(space, name, None) for space in spaces]
     found += [each for each in vars(Tensor).values() if getattr(each, "__name__", None) == name]
     found.append(getattr(_C._special, f"special_{name}", None))
     return [

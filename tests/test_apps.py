@@ -85,6 +85,7 @@ def test_the_check_catches_a_wrong_result(pool, case):
     pool.run(with_a_wrong_operation, 2, parse(bench, f"{case} --num-rows 99 --out-rows 50"))
 
 
+@pytest.mark.slow
 def test_sweep_writes_json_and_a_plot(tmp_path, capfd):
     files = f"--json {tmp_path}/a.json --plot {tmp_path}/a.png"
     assert cli.main(f"bench {GCN} --ranks 1,2 --disable-distconv {files}".split()) == 0
@@ -121,6 +122,7 @@ def two_communities(folder):
     np.savez(folder / "whole.npz", edge_index=edges, **arrays)
 
 
+@pytest.mark.slow
 def test_train_joins_torchrun(tmp_path):
     two_communities(tmp_path)
     words = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
@@ -151,5 +153,6 @@ def test_bench_takes_a_file(pool, tmp_path):
         assert (figures["nodes"], figures["edges"]) == (200, 2000)
 
 
+@pytest.mark.slow
 def test_cora_reaches_the_papers_accuracy(pool, data):
     assert pool.run(train._train, 2, parse(train, f"{data}/cora.npz --runs 10"))[0] >= 0.805

@@ -69,6 +69,7 @@ def assert_resumed_exactly(pool, folder, output):
     assert_close(resumed, straight, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_job_which_ends_with_the_same_weights(pool, tmp_path):
     options = "--nproc-per-node 2 --max-restarts 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     arguments, held = training(tmp_path, "killed"), held_until_the_kill(tmp_path)

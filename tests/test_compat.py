@@ -46,6 +46,75 @@ def test_every_name_has_a_test():
     assert {name for name in names if name[0] != "_"} - tested == set()
 
 
+def test_looking_at_a_backward_before_it_runs(x, monkeypatch):
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", torch.autograd._engine_run_backward)
+    seen, total = [], x.sum()
+    c.before_each_backward(lambda outputs, adds: seen.append((outputs[0] is total, adds)))
+    torch.autograd.grad(total, x), total.backward()
+    assert seen == [(True, False), (True, True)]
+    assert c.makes_scalar(total.grad_fn) and not c.makes_scalar((2 * x).grad_fn)
+    assert c.is_custom_node(Twice.apply(x).grad_fn) and not c.is_custom_node(total.grad_fn)
+
+
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+
+def test_references_to_a_storage():
+    storages = [torch.UntypedStorage(8)]
+    assert c.is_only_reference(storages, 0)
+    for hold in (lambda storage: storage), lambda storage: torch.ByteTensor().set_(storage):
+        held = hold(storages[0])
+        assert not c.is_only_reference(storages, 0)
+        del held, hold
+    assert c.is_only_reference(storages, 0)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_hidden_calls_are_intercepted(x):
+    seen, scripted, apply = [], torch.jit.script(nn.Linear(3, 1)), Twice.apply
+
+    def noting(original):
+        return lambda *args, **kwargs: seen.append(args) or original(*args, **kwargs)
+
+    with c.intercepting(*map(noting, (c.apply_function, c.begin_checkpoint, c.call_script))):
+        assert apply(x).equal(2 * x) and scripted(x).shape == (1,)
+        checkpoint(torch.sin, x, use_reentrant=False)
+    apply(x), scripted(x)
+    assert len(seen) == 3 and seen[2][1 + c.CHECKPOINT_OPTIONS] is x
+    assert not c.defines_setup_context(Twice) and not c.has_forward_hooks(scripted)
+    assert c.script_attribute(scripted.forward.owner, "bias").equal(scripted.bias)
+    assert c.script_dtype(c.script_dtype(torch.float64)) is torch.float64
+    node = scripted.forward.inlined_graph.findNode("aten::linear")
+    assert c.operator_for(node)[0] is torch.ops.aten.linear.default
+
+
+def test_functions_by_name():
+    assert {torch.pow, torch.Tensor.__pow__} <= set(c.functions_named("pow"))
+    assert torch.Tensor.shape.__get__ in c.functions_named("shape")
+    assert c.is_pointwise_operator(torch.ops.aten.sin.default)
+    assert not c.is_pointwise_operator(torch.ops.aten.sum)
+
+
+def wrappers(mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    ddp, x = nn.parallel.DistributedDataParallel(nn.Linear(1, 1)), torch.full((1,), 2.0 * mesh.rank)
+    c.expect_backward(ddp, ddp.module(x), []).backward()
+    assert ddp.module.weight.grad == 1 and not c.has_comm_hook(ddp)
+    ddp.register_comm_hook(None, lambda state, bucket: None)
+    assert c.has_comm_hook(ddp)
+    before, sharded = len(c.averaged_by_fsdp()), nn.Linear(1, 2, bias=False)
+    fully_shard(sharded, mesh=mesh.device_mesh["graph"])(x)
+    assert len(c.averaged_by_fsdp()) == before + 1
+
+
+def test_ddp_and_fsdp(pool):
+    pool.run(wrappers, 2, device="cpu")
+
+
 def test_trees(x):
     assert c.tree_leaves({"a": [x, 1]})[1] == 1
     assert c.tree_map_only(int, str, (1, [2.0])) == ("1", [2.0])

@@ -245,6 +245,7 @@ def emulate(*args):
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
 
 
+@pytest.mark.slow
 def test_the_command_runs_a_script_and_the_ranks_that_it_spawns(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     done = emulate("--ranks", "2", script, "--ranks", "7")
@@ -256,6 +257,7 @@ def test_the_command_runs_a_script_and_the_ranks_that_it_spawns(tmp_path):
     assert "spawned [('torch', 'cuda:0', 0.0, True)]" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_command_fails_if_a_rank_does():
     done = emulate("-m", "timeit", "-n1", "import torch; torch.ones(1).cuda().numpy()")
     assert done.returncode != 0 and "Use Tensor.cpu()" in done.stderr

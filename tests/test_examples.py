@@ -22,7 +22,7 @@ def script(_, name, *argv):
         mock.patch.object(sys, "argv", ["", *argv]),
     ):
         runpy.run_path(str(FOLDER / name), run_name="__main__")
-    return [float(line.split()[-1]) for line in out.getvalue().splitlines()]
+    return [float(line.split()[-1]) for line in out.getvalue().splitlines() if "loss" in line]
 
 
 @pytest.fixture
@@ -55,6 +55,11 @@ def test_three_lines_change_besides_the_import_and_init():
 
 def test_meshgraphnet(losses):
     assert_same_training(losses(3, "meshgraphnet.py"), losses(1, "meshgraphnet.py"))
+
+
+def test_a_potential_trained_on_forces(losses):
+    command = "potential.py", "--cells", "4", "--steps", "12"
+    assert_same_training(losses(3, *command), losses(1, *command))
 
 
 def test_graph_classification_on_a_grid_of_ranks(losses):

@@ -22,6 +22,9 @@ def graphs(mesh, folder):
             exact(second.node_ids, first.node_ids)
             got = gs.dist_gather(first.shard(x), second.src)
             exact(got, x[others[0, second.edge_ids.cpu()]])
+        sources = gs.dist_gather(first.node_ids, first.src)  # the halo of docs/migrating.md
+        halo = sources[~torch.isin(sources, first.node_ids)].unique()
+        exact(gs.dist_gather(first.shard(x), gs.Plan(first.row_of(halo), first.partition)), x[halo])
         sensors = gs.DistGraph.from_global(edges % 5, (5, NODES), partitioner=("even", first))
         back = gs.DistGraph.from_global(edges % 5, (NODES, 5), partitioner=sensors)
         exact([back.src_node_ids, back.node_ids], [first.node_ids, sensors.src_node_ids])

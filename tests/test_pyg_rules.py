@@ -25,7 +25,8 @@ x.sigmoid(), y.sigmoid(); x, 0.3, 2.0; x[:, :3], y[:, :3]; 'nf,ng->fg', x, y; x,
 x[:, None], w[:1, None]; x[:, None, None], w[:1, None, None]; x, y, w.expand(2, 4, 4); x.T[None]
 x, y, w, w; x, y, w.repeat(3, 1), w.repeat(3, 1); x, (y, y), w.repeat(4, 1), w.repeat(4, 1)
 x, x.shape; x, x.shape, 2.0; x.shape,; x.shape, 2.0; x.size(0),; x, [1.0]; x[:, :1], (13, 4)
-x.view(13, 2, 2), 2; v, w[0]; c + 1, 7; x, y, 1; x, torch.tensor([3, 0]); x, 0, torch.tensor([3, 0]), w[:2]; x.view(13, 2, 2), 0, 2
+x.view(13, 2, 2), 2; v, w[0]; c + 1, 7; x, y, 1; x, torch.tensor([3, 0])
+x, 0, torch.tensor([3, 0]), w[:2]; x.view(13, 2, 2), 0, 2
 x[None], y[None], [w.repeat(3, 1)] * 2, False, 1, 0.0, False, False, False
 x[None], (y[None], y[None]), [w.repeat(4, 1)] * 2, False, 1, 0.0, False, False, False
 """
@@ -34,7 +35,8 @@ ARGUMENTS = [text.strip() for text in re.split("[;\n]", ARGUMENTS) if text.strip
 NOT_BY_VALUE = """
 dropout alpha_dropout rand randn rand_like randn_like bernoulli bernoulli_ uniform_ normal_ rrelu
 rrelu_ empty empty_like new_empty __repr__ __format__ __hash__ __deepcopy__ _version grad grad_fn
-is_leaf output_nr retain_grad backward autograd.grad untyped_storage set_ cuda detach_ requires_grad_
+is_leaf output_nr retain_grad backward autograd.grad untyped_storage set_ cuda detach_
+requires_grad_
 """
 NOT_BY_VALUE = {*NOT_BY_VALUE.split(), "set grad", "set requires_grad"}
 
@@ -109,5 +111,4 @@ def walk(mesh, part, parts):
 @pytest.mark.parametrize("part", range(8))
 def test_each_rule_is_exact_or_refuses(pool, part):
     wrong, never_exact = pool.run(walk, 2, part, 8, device="cpu")[0]
-    open(f"/tmp/wrong{part}.txt", "w").write("\n".join(wrong + never_exact))
-    assert not wrong and not never_exact
+    assert not wrong and not never_exact, "\n".join([*wrong, *never_exact])

@@ -57,6 +57,7 @@ def pooled(pool, monkeypatch):
     monkeypatch.setattr(_single_process, "spawn", spawn)
 
 
+@pytest.mark.slow
 def test_a_model_that_takes_the_mean_of_its_own_rows_fails():
     with pytest.raises(AssertionError, match=r"2 ranks do not match(?s:.*)output 0"):
         assert_matches_single_process(Net("value"), X, EDGE_INDEX, ranks=2, device="cpu")

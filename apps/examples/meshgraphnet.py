@@ -79,10 +79,10 @@ def main() -> None:
     job = gs.init()
     torch.manual_seed(0)
     sensors, nodes = torch.rand(150, 2), torch.rand(400, 2)
-    mesh = gs.DistGraph.from_global(nearest(nodes, nodes, 6), len(nodes))
+    mesh = gs.DistGraph.from_points(nodes.tensor_split(job.graph_size)[job.graph_rank], k=6)
     # The encoder's receivers must lie where the processor's nodes do.
     links = gs.DistGraph.from_global(
-        nearest(sensors, nodes, 3), (len(sensors), len(nodes)), partitioner=("even", mesh.partition)
+        nearest(sensors, nodes, 3), (len(sensors), len(nodes)), partitioner=("even", mesh)
     )
     sensors, nodes = links.shard(sensors, side="src"), mesh.shard(nodes)
 

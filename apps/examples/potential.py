@@ -76,8 +76,8 @@ def main() -> None:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        if mesh.rank == 0 and step in (0, args.steps - 1):
-            print(f"step {step + 1}: loss {loss.item():.5f}")
+        if mesh.rank == 0:
+            print(f"step {step} loss {loss.item():.5f}")
     peak = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, device=mesh.device)
     peak = gs.comm.all_reduce(peak, "world", reduce="max")
     if mesh.rank == 0:

@@ -58,7 +58,13 @@ class Gather(Operator):
         remote, places, wanted, receives, padding = kernels.find_remote(
             ids, partition.offsets, group.rank
         )
-        slots = (ids - first).clamp_(min=-1).to(index_dtype(own + len(wanted)))
+        narrow = index_dtype(own + len(wanted))
+        if narrow is index_dtype(partition.total):  # then nothing wider is needed on the way
+            slots = (
+                kernels.empty(ids.shape, narrow, ids.device).copy_(ids).sub_(first).clamp_(min=-1)
+            )
+        else:
+            slots = (ids - first).clamp_(min=-1).to(narrow)
         slots[remote] = places.add_(own).to(slots.dtype)
         offsets, counts = kernels.upload((partition.offsets[:-1], receives), ids.device)
         wanted -= offsets.repeat_interleave(counts, output_size=len(wanted))

@@ -27,7 +27,7 @@ def averaged_below(loss: Any) -> str | None:
     if not (by_fsdp := averaged_by_fsdp()) and not by_ddp:
         return None
     reached = set(map(id, leaves_below(loss)))
-    fixes = {
+    fixes: dict[str, tuple[list, str]] = {
         "DistributedDataParallel": (by_ddp, "use gs.DataParallel in its place"),
         "fully_shard": (by_fsdp, "call set_gradient_divide_factor(1.0) on each sharded module"),
     }

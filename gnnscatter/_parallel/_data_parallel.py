@@ -106,7 +106,7 @@ class DataParallel(DistributedDataParallel):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            module = None if name.startswith("_") else self._modules.get("module")
+            module = None if name.startswith("_") else next(self.children(), None)
             if module is None or not inspect.isroutine(getattr(type(module), name, None)):
                 raise
         return functools.partial(self._call, getattr(module, name))

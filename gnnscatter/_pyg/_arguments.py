@@ -6,7 +6,7 @@ import copy
 import re
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -241,7 +241,7 @@ class Call:
         return DistTensor(local, rows.partition, leaf.axis) if self._records else local
 
     def _tensor(self, x: Tensor, shapes: list, path: tuple) -> Tensor:
-        axis, fitting, name = 0, [], _name(path, self._kinds)
+        axis, fitting, name = 0, list[Layout](), _name(path, self._kinds)
         kind, several = self._kinds.get(name), len(shapes) > 1
         if x.dim() and kind != "whole" and all(len(shape) == x.dim() for shape in shapes):
             if not self._labels:  # with no graph, the first tensor says how rows are split
@@ -289,7 +289,7 @@ class Call:
             "the ranks; select rows with graph.shard(whole) or whole[graph.edge_ids]"
         )
 
-    def _fitting(self, shapes: list, axis: int) -> list[Layout]:
+    def _fitting(self, shapes: Sequence, axis: int) -> list[Layout]:
         sizes = tuple(shape[axis] if shape else -1 for shape in shapes)
         return [rows for rows in self._labels if rows.partition.sizes == sizes]
 

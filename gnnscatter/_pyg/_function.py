@@ -33,6 +33,9 @@ def _seen(x: Any, kind: tuple | None) -> Any:
 class _Context:
     """The user's `ctx`. Tensors that it names must be those that autograd knows."""
 
+    _ctx: Any
+    _named: dict[str, tuple]
+
     def __init__(self, ctx: Any) -> None:
         vars(self).update(_ctx=ctx, _named={})
 

@@ -117,7 +117,7 @@ def _operate(overload: Any, schema: Any, args: list) -> Any:
     if name == "einsum":  # its last argument only speeds it up
         return torch.einsum(args[0], *args[1])
     if name == "tensordot":
-        return torch.tensordot(*args[:2], dims=args[2:4])
+        return torch.tensordot(args[0], args[1], args[2:4])
     known = [f for f in functions_named(name) if space == "aten" and name and rule_for(f)]
     positional = [value for parameter, value in named if not parameter.kwarg_only]
     options = {p.name: value for p, value in named if p.kwarg_only and value != p.default_value}

@@ -148,7 +148,9 @@ class DistGraph:
         with torch.inference_mode(False):
             found = neighbours(pos, radius, k, batch, cell)
             nodes, graph = found.nodes, object.__new__(cls)
-            graph._adopt(_topology(nodes.partition.total, nodes, nodes, *found.edges))
+            plans = Plan(found.src, nodes.partition), Plan(found.dst, nodes.partition)
+            parts = plans, (nodes, nodes), found.starts, found.ids, None
+            graph._adopt(Topology(nodes.partition.total, *parts))
         graph.shifts, graph.unit_shifts = found.shifts, found.unit_shifts
         return graph
 

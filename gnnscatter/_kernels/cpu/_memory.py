@@ -77,7 +77,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST:
         return torch.empty(shape, dtype=dtype, device=device)
-    return torch.empty(0, dtype=dtype, device=device).set_(_pool.take(size), 0, shape)
+    return torch.empty(0, dtype=dtype, device=device).set_(_pool.take(size), 0, shape, ())
 
 
 def prepare_empty(like: Like, device: torch.device) -> Callable[[], Tensor]:

@@ -163,6 +163,8 @@ def _refill(func: Any, x: Any, source: Tensor) -> Tensor:
         if x.untyped_storage().nbytes():
             refuse("set_ of a tensor that still has its memory")
         last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-        x.untyped_storage().resize_((x.storage_offset() + last + 1) * x.itemsize * bool(x.numel()))
+        x.untyped_storage().resize_(
+            int(x.storage_offset() + last + 1) * x.itemsize * bool(x.numel())
+        )
         x.data.copy_(rows)  # other aliases of that memory get the values too
     return x

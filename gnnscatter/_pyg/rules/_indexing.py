@@ -267,8 +267,8 @@ def _setitem(func: Any, x: Tensor, key: Any, value: Any) -> None:
     if isinstance(entry, Tensor) and not _is_mask(entry) and entry.dim() == 1:
         if splits_in(rest := replaced(key, place, _ALL)) or any(map(torch.is_tensor, rest)):
             refuse("an assignment with this subscript")
-        view: Any = x[tuple(rest)]
-        _assign_rows(view, torch.where(entry < 0, entry + x.rows.total, entry), value, constant)
+        columns: Any = x[tuple(rest)]
+        _assign_rows(columns, torch.where(entry < 0, entry + x.rows.total, entry), value, constant)
         return
     if isinstance(entry, slice) and entry != _ALL:
         refuse("an assignment with this subscript")
