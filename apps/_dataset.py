@@ -3,22 +3,33 @@
 import argparse
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import gnnscatter as gs
 
+from ._files import check_options_for_shards, read_file
 from ._job import say
-from .partition import read_file
 
 _SPLITS = ("train_idx", "val_idx", "test_idx")
-_FIELDS = ("x", "y", *_SPLITS)
+_MOST_SPARE_CLASSES = 1 << 16
+
+
+class Nodes(NamedTuple):
+    """`ids` are the file's, for this rank's rows: a tensor, or a NumPy array of objects."""
+
+    graph: gs.DistGraph
+    x: Tensor
+    y: Tensor | None
+    splits: list[Tensor] | None  # masks
+    ids: Any
+    label_names: tuple[str, ...] | None
+    feature_names: tuple[str, ...] | None
 
 
 class Dataset(NamedTuple):
-    graph: gs.DistGraph
-    x: Tensor
+    nodes: Nodes
     y: Tensor
     classes: int
     train: Tensor  # masks over this rank's nodes
@@ -26,79 +37,60 @@ class Dataset(NamedTuple):
     test: Tensor
 
 
-def load_dataset(mesh: gs.Mesh, args: argparse.Namespace) -> Dataset:
-    """Collective."""
-    if gs.io.is_sharded(args.file):
-        for flag in ("columns", "relabel", "undirected"):
-            if vars(args)[flag]:
-                raise ValueError(
-                    f"shards are loaded as they were written, and {args.file} holds shards; "
-                    f"pass --{flag} to `gnnscatter partition`, and leave it out here"
-                )
-        shard = gs.io.load_shard(args.file)
-        graph, fields = shard.graph, {name: getattr(shard, name) for name in _FIELDS}
-        for name in _SPLITS:
-            fields[name] = None if fields[name] is None else graph.node_ids[fields[name]]
+def load_nodes(args: argparse.Namespace, labelled: bool) -> Nodes:
+    """Collective. The features are as the model takes them."""
+    if sharded := gs.io.is_sharded(args.file):
+        check_options_for_shards(args.file, args)
+        data: Any = gs.io.load_shard(args.file, args.node_data)
+        count = data.graph.num_nodes
     else:
-        file = read_file(args.file, args)
-        graph = gs.DistGraph.from_global(
-            file.edge_index, file.num_nodes, file.edge_weight, args.partitioner
-        )
-        fields = _own_rows(graph, {name: getattr(file, name) for name in _FIELDS})
-    if not isinstance(nodes := graph.num_nodes, int):
-        raise ValueError(f"a GCN needs one set of nodes, but {args.file} is bipartite: {nodes}")
-    if graph.edge_weight is not None and gs.comm.all_reduce((graph.edge_weight < 0).sum()):
-        raise ValueError(f"a GCN needs weights of 0 or more, but {args.file} has negative ones")
-    if args.node_data:
-        fields |= _own_rows(graph, _read_node_data(args.node_data, nodes))
-    if missing := [name for name in ("x", "y") if fields[name] is None]:
+        with gs.comm.checking("world"):
+            data = read_file(args.file, args)
+        count = data.num_nodes
+    if not isinstance(count, int):
+        raise ValueError(f"a GCN needs one set of nodes, but {args.file} is bipartite: {count}")
+    if missing := [name for name in ("x", "y")[: 1 + labelled] if getattr(data, name) is None]:
         raise ValueError(
-            f"training needs features x and labels y, but {args.file} has no "
-            f"{' and no '.join(missing)}; pass them with --node-data FILE.npz, a row per node"
+            f"{'training needs features x and labels y' if labelled else 'a model needs features'}"
+            f", but {args.file} has no {' and no '.join(missing)}; pass --node-data with a table "
+            "of id, label and features, or with FILE.npz"
         )
-    if all(fields[name] is None for name in _SPLITS):
-        say(mesh, "the file has no split: taking 60%, 20% and 20% of the nodes at random")
-        order = torch.randperm(nodes, generator=torch.Generator().manual_seed(0))
-        fields |= zip(_SPLITS, order.tensor_split([nodes * 3 // 5, nodes * 4 // 5]), strict=True)
-    own = graph.node_ids
-    splits = [own[:0] if fields[name] is None else fields[name].to(own) for name in _SPLITS]
-    return _labelled(graph, fields["x"], fields["y"], [torch.isin(own, s) for s in splits])
-
-
-def _read_node_data(path: str, nodes: int) -> dict[str, Tensor]:
-    """A split may be a mask, as in a graph's own archive."""
-    with np.load(path) as arrays:
-        given = {name: torch.from_numpy(arrays[name]) for name in ("x", "y") if name in arrays}
-        for split in _SPLITS:
-            name = split if split in arrays else split.replace("idx", "mask")
-            if name in arrays:
-                given[split] = _node_list(path, name, arrays[name], nodes)
-    return given
-
-
-def _node_list(path: str, name: str, array: np.ndarray, nodes: int) -> Tensor:
-    if array.dtype == bool or name.endswith("mask"):
-        if array.shape == (nodes,):
-            return torch.from_numpy(np.flatnonzero(array))
-    elif array.ndim == 1 and ((array >= 0) & (array < nodes) & (array % 1 == 0)).all():
-        return torch.from_numpy(array.astype(np.int64))
-    raise ValueError(
-        f"{path}: {name} must list nodes from 0 to {nodes - 1} or be a mask of the shape "
-        f"[{nodes}], but is {np.array2string(array, threshold=8)} of the shape "
-        f"{list(array.shape)}; save one split, and number the nodes as the graph does"
+    x, y, ids = data.x, data.y, data.original_ids
+    if sharded:
+        graph = data.graph
+        own = torch.arange(len(graph.node_ids), device=x.device)
+    else:
+        graph = gs.DistGraph.from_global(data.edge_index, count, data.edge_weight, args.partitioner)
+        own = graph.node_ids
+        x, y = graph.shard(x), None if y is None else graph.shard(y)
+        ids = None if ids is None else ids[own.cpu().numpy()]
+    weight = graph.edge_weight if args.model == "gcn" else None
+    if weight is not None and gs.comm.all_reduce((weight < 0).sum()):
+        raise ValueError(f"a GCN needs weights of 0 or more, but {args.file} has negative ones")
+    lists = [getattr(data, name) for name in _SPLITS]
+    splits = [torch.isin(own, own[:0] if each is None else each.to(own)) for each in lists]
+    x = x.float().unsqueeze(-1).flatten(1)
+    return Nodes(
+        graph,
+        x if args.raw_features else F.normalize(x, p=1, dim=1),
+        y,
+        None if all(each is None for each in lists) else splits,
+        graph.node_ids if ids is None else ids,
+        data.label_names,
+        data.feature_names,
     )
 
 
-def _own_rows(graph: gs.DistGraph, fields: dict[str, Any]) -> dict[str, Any]:
-    """Splits stay as they are: lists of the file's node ids."""
-    return {
-        name: value if value is None or name in _SPLITS else graph.shard(value)
-        for name, value in fields.items()
-    }
-
-
-def _labelled(graph: gs.DistGraph, x: Tensor, y: Tensor, masks: list[Tensor]) -> Dataset:
+def load_dataset(mesh: gs.Mesh, args: argparse.Namespace) -> Dataset:
     """Collective. Nodes whose label is negative or NaN are in no split."""
+    nodes = load_nodes(args, labelled=True)
+    masks, y, count = nodes.splits, nodes.y, nodes.graph.partition.total
+    assert y is not None
+    if masks is None:
+        say(mesh, "the file has no split: taking 60%, 20% and 20% of the nodes at random")
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+        lists = order.tensor_split([count * 3 // 5, count * 4 // 5])
+        masks = [torch.isin(nodes.graph.node_ids, each.to(y.device)) for each in lists]
     if y.shape[1:].numel() != 1:
         raise ValueError(f"y must hold one class per node, but has {y.shape[1:].numel()} columns")
     y = y.flatten()
@@ -107,11 +99,11 @@ def _labelled(graph: gs.DistGraph, x: Tensor, y: Tensor, masks: list[Tensor]) ->
     y = y.nan_to_num(-1).long()
     top = torch.cat([y, y.new_zeros(1)]).max()
     facts = torch.stack([top, fractional.long(), train.any().long(), test.any().long()])
-    facts = gs.comm.all_reduce(facts, reduce="max")
-    if facts[1]:
+    top, fractions, trains, tests = gs.comm.all_reduce(facts, reduce="max").tolist()
+    if fractions:
         raise ValueError("y must hold class numbers, but holds fractions; train only classifies")
-    if not facts[2:].all():
-        raise ValueError("train_idx and test_idx must each name a node that has a label, but don't")
-    return Dataset(
-        graph, x.float().unsqueeze(-1).flatten(1), y, int(facts[0]) + 1, train, val, test
-    )
+    if top > count + _MOST_SPARE_CLASSES:
+        raise ValueError(f"y must number the classes from 0, but has {top:,} for {count:,} nodes")
+    if not trains or not (tests or args.predictions or args.embeddings):
+        raise ValueError("the train and the test split must each have a labelled node, but don't")
+    return Dataset(nodes, y, top + 1, train, val, test)

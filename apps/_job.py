@@ -1,8 +1,12 @@
 """What the subcommands share: flags for the job's shape, and starting or joining it."""
 
 import argparse
+import contextlib
+import multiprocessing
 import os
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import gnnscatter as gs
@@ -54,6 +58,26 @@ def launch(
         raise
     gs.shutdown()
     return result
+
+
+@contextlib.contextmanager
+def noting_sigterm() -> Iterator[list[int]]:
+    """Within it, a SIGTERM is only added to the list, and passed on to the ranks started here."""
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        for rank in multiprocessing.active_children():
+            rank.terminate()
+
+    if threading.current_thread() is not threading.main_thread():
+        yield received
+        return
+    before = signal.signal(signal.SIGTERM, note)
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def say(mesh: gs.Mesh, text: str) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 _COMMANDS = {
     "bench": "time gather, scatter or a GCN, and check the result",
-    "train": "train a GCN for node classification",
+    "train": "train a node classifier",
+    "predict": "apply a trained classifier to a graph",
     "partition": "split a graph file into a shard per rank",
     "doctor": "list the backends that can run here",
 }
@@ -26,7 +27,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(words)
     try:
         return args.run(args) or 0
-    except (ValueError, TypeError, IndexError, OSError, ImportError, RuntimeError) as error:
+    except (
+        ValueError,
+        TypeError,
+        IndexError,
+        OSError,
+        ImportError,
+        RuntimeError,
+        MemoryError,
+    ) as error:
         print(f"gnnscatter: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

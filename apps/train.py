@@ -1,27 +1,28 @@
-"""`gnnscatter train`: node classification with a GCN. The defaults are Kipf and Welling's."""
+"""`gnnscatter train`: node classification. The defaults are Kipf and Welling's."""
 
 import argparse
 import contextlib
-import statistics
-from itertools import pairwise
+import signal
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 import gnnscatter as gs
 
+from ._classifier import LAYERS, Classifier
 from ._dataset import Dataset, load_dataset
-from ._job import add_job_arguments, count, launch, say
-from .partition import add_file_options
+from ._files import add_file_options
+from ._job import add_job_arguments, count, launch, noting_sigterm, say
+from ._outputs import add_output_options, check_outputs, write_outputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", help="a graph file, or a folder that `gnnscatter partition` wrote")
-    add("--node-data", metavar="FILE.npz", help="x, y and splits, for a graph file without them")
+    add("--model", choices=list(LAYERS), default="gcn")
     add("--epochs", type=count, default=200)
     add("--layers", type=count, default=2)
     add("--hidden", type=count, default=16)
@@ -32,53 +33,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--runs", type=count, default=1, help="train with this many seeds, and give the mean")
     add("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from what is here")
     add("--checkpoint-every", type=count, default=10, metavar="EPOCHS")
+    add_output_options(parser)
     add_file_options(parser)
     add_job_arguments(parser)
 
 
-def run(args: argparse.Namespace) -> None:
-    launch(_train, args, args.ranks)
+def run(args: argparse.Namespace) -> int:
+    check_outputs(args)
+    with noting_sigterm() if args.checkpoint and args.ranks else contextlib.nullcontext():
+        stopped = launch(_train, args, args.ranks) is None
+    return 128 + signal.SIGTERM if stopped else 0
 
 
-class GCN(nn.Module):
-    def __init__(self, widths: list[int], dropout: float) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(gs.nn.GCNConv(*pair) for pair in pairwise(widths))
-        self.dropout = gs.nn.Dropout(dropout)
-
-    def forward(self, x: Tensor, graph: gs.DistGraph) -> Tensor:
-        for depth, layer in enumerate(self.layers):
-            x = layer(self.dropout(x.relu() if depth else x, graph), graph)
-        return x
-
-
-def _train(mesh: gs.Mesh, args: argparse.Namespace) -> float:
-    data = load_dataset(mesh, args)
-    if not args.raw_features:
-        data = data._replace(x=F.normalize(data.x, p=1, dim=1))
-    say(
-        mesh,
-        f"{args.file}: {data.graph.num_nodes:,} nodes, {data.graph.num_edges:,} edges, "
-        f"{data.x.shape[1]:,} features, {data.classes} classes; "
-        f"{mesh.data_size} x {mesh.graph_size} ranks on {mesh.backend}",
-    )
-    scores = []
-    for seed in range(args.seed, args.seed + args.runs):
-        scores.append(_train_once(mesh, args, data, seed))
-        if args.runs > 1:
-            say(mesh, f"seed {seed}: {scores[-1]:.4f}")
-    say(mesh, f"test accuracy: {statistics.mean(scores):.4f}")
-    return statistics.mean(scores)
+def _train(mesh: gs.Mesh, args: argparse.Namespace) -> float | None:
+    """The mean test accuracy; or None if a SIGTERM has ended it, with a checkpoint."""
+    with noting_sigterm() if args.checkpoint else contextlib.nullcontext([]) as signals:
+        data = load_dataset(mesh, args)
+        graph = data.nodes.graph
+        say(
+            mesh,
+            f"{args.file}: {graph.num_nodes:,} nodes, {graph.num_edges:,} edges, "
+            f"{data.nodes.x.shape[1]:,} features, {data.classes} classes; "
+            f"{mesh.data_size} x {mesh.graph_size} ranks on {mesh.backend}",
+        )
+        scores = []
+        for seed in range(args.seed, args.seed + args.runs):
+            if (model := _train_once(mesh, args, data, seed, signals)) is None:
+                return None
+            scores.append(_accuracy(model, data, data.test))
+            if args.runs > 1:
+                say(mesh, f"seed {seed}: {scores[-1]:.4f}")
+            if seed == args.seed:  # the one whose checkpoint `predict` finds
+                write_outputs(mesh, args, model, data.nodes, data.nodes.label_names)
+    say(mesh, f"test accuracy: {sum(scores) / len(scores):.4f}")
+    return sum(scores) / len(scores)
 
 
-def _train_once(mesh: gs.Mesh, args: argparse.Namespace, data: Dataset, seed: int) -> float:
+def _train_once(
+    mesh: gs.Mesh, args: argparse.Namespace, data: Dataset, seed: int, signals: list[int]
+) -> Classifier | None:
     torch.manual_seed(seed)
-    widths = [data.x.shape[1], *[args.hidden] * (args.layers - 1), data.classes]
-    gcn = GCN(widths, args.dropout).to(mesh.device)
-    model = gs.DataParallel(gcn)
+    widths = [data.nodes.x.shape[1], *[args.hidden] * (args.layers - 1), data.classes]
+    classifier = Classifier(args.model, widths, args.dropout).to(mesh.device)
+    model = gs.DataParallel(classifier)
     groups = [
         {"params": list(layer.parameters()), "weight_decay": 0 if depth else args.weight_decay}
-        for depth, layer in enumerate(gcn.layers)
+        for depth, layer in enumerate(classifier.layers)
     ]
     optimizer = torch.optim.Adam(groups, lr=args.lr)
     state = {"model": model, "optimizer": optimizer, "epoch": 0, "settings": _settings(args, data)}
@@ -89,23 +89,34 @@ def _train_once(mesh: gs.Mesh, args: argparse.Namespace, data: Dataset, seed: in
     for epoch in range(_resume(mesh, args, folder, state) + 1, args.epochs + 1):
         model.train()
         optimizer.zero_grad()
-        logits = model(data.x, data.graph).index_select(0, train)
+        logits = model(data.nodes.x, data.nodes.graph).index_select(0, train)
         loss = gs.mean_loss(F.cross_entropy(logits, labels, reduction="none"))
         loss.backward()
         optimizer.step()
-        if folder and (epoch % args.checkpoint_every == 0 or epoch == args.epochs):
+        stop = folder and bool(gs.comm.all_reduce(torch.tensor(len(signals)), "world"))
+        if folder and (stop or epoch % args.checkpoint_every == 0 or epoch == args.epochs):
             gs.save(folder, state | {"epoch": epoch})
+        if stop:
+            say(
+                mesh,
+                f"stopped by SIGTERM after epoch {epoch}; the same command resumes from {folder}",
+            )
+            return None
         if args.runs == 1 and epoch % max(args.epochs // 10, 1) == 0:
-            score = _accuracy(gcn, data, data.val)
+            score = _accuracy(classifier, data, data.val)
             say(mesh, f"epoch {epoch:4}  loss {loss.item():.4f}  validation {score:.4f}")
-    return _accuracy(gcn, data, data.test)
+    return classifier
 
 
 def _settings(args: argparse.Namespace, data: Dataset) -> dict[str, Any]:
     """What a resumed run must share with the saved one. The job's shape may change."""
-    flags = ("layers", "hidden", "dropout", "lr", "weight_decay", "raw_features", "seed")
-    sizes = {"nodes": data.graph.num_nodes, "edges": data.graph.num_edges}
-    return {f"--{name.replace('_', '-')}": vars(args)[name] for name in flags} | sizes
+    flags = "model layers hidden dropout lr weight_decay raw_features seed undirected"
+    graph, labels, features = data.nodes.graph, data.nodes.label_names, data.nodes.feature_names
+    facts = {"nodes": graph.num_nodes, "edges": graph.num_edges}
+    names = {"labels": labels and list(labels), "features": features and list(features)}
+    return (
+        {f"--{name.replace('_', '-')}": vars(args)[name] for name in flags.split()} | facts | names
+    )
 
 
 def _resume(mesh: gs.Mesh, args: argparse.Namespace, folder: Path | None, state: dict) -> int:
@@ -114,10 +125,12 @@ def _resume(mesh: gs.Mesh, args: argparse.Namespace, folder: Path | None, state:
         return 0
     with contextlib.suppress(FileNotFoundError):
         saved = gs.load(folder, {"settings": None, "epoch": None})
+        # Older checkpoints lack some. The direction shows in the edges, and shards have no flag.
+        before = state["settings"] | {"--model": "gcn"} | saved["settings"]
         for name, value in state["settings"].items():
-            if saved["settings"][name] != value:
+            if before[name] != value and name != "--undirected":
                 raise ValueError(
-                    f"{folder} holds a run with {name} {saved['settings'][name]}, but this one has "
+                    f"{folder} holds a run with {name} {before[name]}, but this one has "
                     f"{value}; repeat that run's arguments, or choose another --checkpoint"
                 )
         if saved["epoch"] > args.epochs:
@@ -125,12 +138,14 @@ def _resume(mesh: gs.Mesh, args: argparse.Namespace, folder: Path | None, state:
                 f"{folder} holds a run at epoch {saved['epoch']}, but --epochs is {args.epochs}; "
                 "raise it, or choose another --checkpoint"
             )
-        gs.load(folder, state)
+        state["epoch"] = gs.load(folder, {n: v for n, v in state.items() if n != "settings"})[
+            "epoch"
+        ]
         say(mesh, f"resuming from {folder} after epoch {state['epoch']}")
     return state["epoch"]
 
 
 @torch.no_grad()
-def _accuracy(gcn: GCN, data: Dataset, nodes: Tensor) -> float:
-    right = gcn.eval()(data.x, data.graph).argmax(1) == data.y
+def _accuracy(model: Classifier, data: Dataset, nodes: Tensor) -> float:
+    right = model.eval()(data.nodes.x, data.nodes.graph).argmax(1) == data.y
     return gs.mean_loss(right[nodes].float()).item()

@@ -433,6 +433,13 @@ def grouped_nccl_backends(groups: list[Any]) -> Iterator[list[Any]]:
     backends[0]._group_end()
 
 
+def storage_info(file: str, start: int, length: int) -> Any:
+    """Where torch.distributed.checkpoint's index says that a chunk is."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, start, length)
+
+
 # PyG.
 
 #: The attributes in which PyG's layers keep what `cached=True` asks them to.

@@ -9,7 +9,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
@@ -19,6 +18,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ._control import RunningClock, reserve_descriptors
 from .errors import RankFailure
 from .mesh import START_SECONDS, init, leave, shutdown, usable_cores
 
@@ -26,6 +26,10 @@ __all__ = ["spawn"]
 
 _T = TypeVar("_T")
 _GRACE_SECONDS = 3.0  # for the other ranks to report, after one has failed
+_GUARD = (
+    " while it imported the main script; each rank does that, so call gs.spawn only under "
+    'the guard `if __name__ == "__main__":`'
+)
 
 
 def spawn(
@@ -56,7 +60,9 @@ def spawn(
     if deadline is not None and not (isinstance(deadline, int | float) and deadline > 0):
         raise ValueError(f"deadline must be a positive number of seconds, but is {deadline!r}")
     job = pickle.dumps((fn, args, bind, init_options))  # by value: torch would share tensors
-    ends_at = time.monotonic() + (math.inf if deadline is None else deadline)
+    reserve_descriptors(nprocs)
+    clock = RunningClock()
+    ends_at = clock() + (math.inf if deadline is None else deadline)
     listener = socket.create_server(("127.0.0.1", 0))  # held from here on, so nobody can take it
     port = listener.getsockname()[1]
     store = dist.TCPStore(
@@ -72,13 +78,14 @@ def spawn(
     grace = 0.0
     try:
         for rank in range(nprocs):
-            reader, writer = context.Pipe(duplex=False)
-            process = context.Process(target=_run_rank, args=(rank, nprocs, writer, port, job))
+            reader, writer = context.Pipe()
+            process = context.Process(target=_run_rank, args=(rank, nprocs, writer, port))
             with writer:
                 process.start()
             processes.append(process)
             readers[reader] = rank
-        results = _collect(readers, processes, ends_at, init_options.get("timeout", 600.0))
+        timeout = init_options.get("timeout", 600.0)
+        results = _collect(readers, processes, job, clock, ends_at, timeout)
         grace = START_SECONDS
     finally:
         for process in processes:
@@ -90,16 +97,29 @@ def spawn(
 
 
 def _collect(
-    readers: dict[Connection, int], processes: list[Any], ends_at: float, timeout: float
+    readers: dict[Connection, int],
+    processes: list[Any],
+    job: bytes,
+    clock: RunningClock,
+    ends_at: float,
+    timeout: float,
 ) -> list[Any]:
+    """A rank first asks for its job. One that has not got so far would never read it."""
+    started: set[int] = set()
     results: dict[int, Any] = {}
     errors: list[BaseException] = []
-    while readers and (left := ends_at - time.monotonic()) > 0:
-        ready = wait(list(readers), min(left, 1.0))
+    while readers and (left := ends_at - clock()) > 0:
+        ready = wait(list(readers), min(left, 0.2))
         # A dead rank's children may hold its pipe open.
         dead = [r for r, rank in readers.items() if not processes[rank].is_alive()]
         for reader in [r for r in readers if r in ready or r in dead]:
-            rank = readers.pop(reader)
+            if (rank := readers[reader]) not in started and reader in ready:
+                with contextlib.suppress(EOFError, OSError):
+                    reader.recv_bytes()
+                    started.add(rank)
+                    reader.send_bytes(job)
+                    continue
+            del readers[reader]
             outcome = None
             with contextlib.suppress(EOFError, OSError), reader:
                 outcome = pickle.loads(reader.recv_bytes()) if reader.poll() else None
@@ -107,12 +127,13 @@ def _collect(
                 processes[rank].join(_GRACE_SECONDS)
                 code = processes[rank].exitcode or 0
                 how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"code {code}"
+                how += _GUARD * (rank not in started and code >= 0)
                 errors.insert(0, RankFailure(f"rank {rank} died with {how}"))
             elif outcome[0]:
                 results[rank] = outcome[1]
             else:
                 errors.append(outcome[1])
-            ends_at = min(ends_at, time.monotonic() + (_GRACE_SECONDS if errors else timeout))
+            ends_at = min(ends_at, clock() + (_GRACE_SECONDS if errors else timeout))
     if errors:  # the others' RankFailure is only the echo of the cause
         raise min(errors, key=lambda error: isinstance(error, RankFailure))
     if readers:
@@ -129,7 +150,7 @@ def _end_with_launcher() -> None:
     os._exit(1)
 
 
-def _run_rank(rank: int, size: int, pipe: Connection, port: int, job: bytes) -> None:
+def _run_rank(rank: int, size: int, pipe: Connection, port: int) -> None:
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     os.environ.update(
         RANK=str(rank),
@@ -143,7 +164,8 @@ def _run_rank(rank: int, size: int, pipe: Connection, port: int, job: bytes) -> 
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(len(usable_cores()[1]) // size, 1))
     try:
-        fn, args, bind, options = pickle.loads(job)
+        pipe.send_bytes(b"")
+        fn, args, bind, options = pickle.loads(pipe.recv_bytes())
         mesh = init(**options)
         if bind and mesh.device.type == "cpu" and sys.platform == "linux":
             share = _share_of_cores(sorted(usable_cores()[1], key=_place_of_core), rank, size)

@@ -28,6 +28,7 @@ from ._control import (
     header,
     joining,
     network,
+    reserve_descriptors,
     unused_store,
 )
 from ._job import Job, current_job, has_job, replace_job
@@ -95,6 +96,9 @@ def init(
     """
     if has_job():
         raise RuntimeError("gs.init() was called twice; call gs.shutdown() before starting anew")
+    joined = dist.is_initialized()
+    ranks = os.environ.get("WORLD_SIZE", "")
+    reserve_descriptors(dist.get_world_size() if joined else int(ranks) if ranks.isdecimal() else 1)
     where, memory, problem = torch.device("cpu"), None, None
     try:
         where = _checked_device(device)

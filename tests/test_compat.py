@@ -115,6 +115,11 @@ def test_ddp_and_fsdp(pool):
     pool.run(wrappers, 2, device="cpu")
 
 
+def test_a_chunks_place():
+    place = c.storage_info("file", 1, 2)
+    assert (place.relative_path, place.offset, place.length) == ("file", 1, 2)
+
+
 def test_trees(x):
     assert c.tree_leaves({"a": [x, 1]})[1] == 1
     assert c.tree_map_only(int, str, (1, [2.0])) == ("1", [2.0])

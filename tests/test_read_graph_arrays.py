@@ -86,8 +86,8 @@ def test_files_that_are_no_graph(tmp_path):
     path = tmp_path / "g.npz"
     with pytest.raises(FileNotFoundError):
         gs.read_graph(path)
-    np.savez(path, edges=EDGES)
-    with pytest.raises(ValueError, match=r"edge_index, but has \['edges'\]"):
+    np.savez(path, links=EDGES)
+    with pytest.raises(ValueError, match=r"edge_index, but has \['links'\]"):
         gs.read_graph(path)
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(ValueError, match="no intact"):

@@ -121,8 +121,8 @@ def test_bad_folders_are_refused_on_all_ranks(pool, tmp_path):
         cases.append((folder, kind, cause))
         return folder
 
-    case(ValueError, "has version 2", version=2)
-    case(ValueError, "each of the 3 parts, but has 2", parts=[first] * 3)
+    case(ValueError, "has version 3", version=3)
+    case(ValueError, "into 3 parts", parts=[first] * 3)
     case(ValueError, "not the name of a part", parts=[first, "../x.npz"])
     case(ValueError, "dst must be at least", parts=[second, first])
     case(ValueError, "sizes don't split 7 nodes", num_nodes=7)

@@ -5,8 +5,8 @@ import json
 import os
 from pathlib import Path
 
+from .._files import add_file_options
 from .._job import add_job_arguments, count, launch
-from ..partition import add_file_options
 from ._layers import KINDS as LAYER_KINDS
 from ._measure import measure
 
@@ -20,7 +20,7 @@ def _counts(text: str) -> list[int]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("case", choices=["gather", "scatter", "gcn", "ring", *LAYER_KINDS])
-    add("--graph", default="uniform", help="uniform, rmat, grid or a graph file")
+    add("--graph", default="uniform", help="uniform, rmat, grid, a graph file or shards")
     add("--dtype", default="float32", choices=["float64", "float32", "bfloat16", "float16"])
     add("--mini-batch-size", type=count, help="samples per step (default: one per replica)")
     add("--num-epochs", type=count, default=10, help="timed steps, each forward and backward")
@@ -36,14 +36,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-edges", type=count, help="default: 16 per vertex")
     add("--num-features", type=count, default=64)
     add("--num-layers", type=count, default=3, help="for gcn")
-    add_file_options(parser)
+    add_file_options(parser, nodes=False)
     add_job_arguments(parser, ranks=_counts)
+    add = parser.add_argument_group("as in LBANN").add_argument
+    add("--nodes", type=count, help="hosts; more than one needs torchrun")
+    add("--procs-per-node", type=count, help="ranks on each")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--enable-distconv", action="store_true", help="partition the graph (the default)")
     add("--disable-distconv", action="store_true", help="data parallel only")
 
 
+def _ranks_as_in_lbann(args: argparse.Namespace) -> list[int]:
+    hosts, joined = args.nodes or 1, "RANK" in os.environ
+    each = args.procs_per_node or (int(os.environ["WORLD_SIZE"]) // hosts if joined else None)
+    if hosts > 1 and not joined:
+        raise ValueError(
+            f"--nodes is {hosts}, but this command starts ranks on one host only; run it on each "
+            f"under `torchrun --nnodes {hosts} --nproc-per-node {each or 1} --no-python`"
+        )
+    if each and args.ranks not in (None, [hosts * each]):
+        raise ValueError(
+            f"--nodes and --procs-per-node make {hosts * each} ranks; leave --ranks out"
+        )
+    return [hosts * each] if each else args.ranks
+
+
 def run(args: argparse.Namespace) -> None:
+    if args.nodes or args.procs_per_node:
+        args.ranks = _ranks_as_in_lbann(args)
     if args.disable_distconv:
         if args.graph_parallel not in (None, 1):
             raise ValueError(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import gnnscatter as gs
 
-from ..partition import read_file
+from .._files import check_options_for_shards, read_file
 from . import _synthetic
 
 Step = Callable[[], list[Tensor]]
@@ -30,6 +30,7 @@ class Case(abc.ABC):
 
     def __init__(self, mesh: gs.Mesh, args: argparse.Namespace) -> None:
         self.mesh, self.args, self.dtype = mesh, args, getattr(torch, args.dtype)
+        self.partitioner = args.partitioner
         self.batch = args.mini_batch_size or mesh.data_size
         self.samples = share_of(self.batch, mesh.data_size, mesh.data_rank)
 
@@ -64,11 +65,38 @@ class Case(abc.ABC):
             self.nodes, self.edges = nodes, edges
             share = share_of(edges, mesh.graph_size, mesh.graph_rank)
             return _synthetic.edges(name, nodes, edges, share, self.args.seed).to(mesh.device)
+        if gs.io.is_sharded(name):
+            return self._edges_of_shards(name)
         file = read_file(name, self.args)
         self.nodes = file.num_nodes if isinstance(file.num_nodes, int) else max(file.num_nodes)
         self.edges = file.edge_index.shape[1]
+        if (
+            self.args.num_nodes is None
+            and file.x is None
+            and self.nodes > max(10**7, 16 * self.edges)
+        ):
+            raise ValueError(
+                f"{name}: {self.edges:,} edges imply {self.nodes:,} nodes; pass --relabel to "
+                "number them without gaps, or confirm with --num-nodes"
+            )
         share = share_of(self.edges, mesh.graph_size, mesh.graph_rank)
         return file.edge_index[:, share.start : share.stop].to(mesh.device, copy=True)
+
+    def _edges_of_shards(self, folder: str) -> Tensor:
+        """In row numbers, so that the nodes stay where the shards have them."""
+        check_options_for_shards(folder, self.args)
+        graph, rank = gs.io.load_shard(folder).graph, self.mesh.graph_rank
+        self.nodes, self.edges = (
+            max(graph.src_partition.total, graph.partition.total),
+            graph.num_edges,
+        )
+        if not graph.is_bipartite:
+            self.partitioner = gs.Partition(graph.partition.sizes)
+        rows = (
+            torch.arange(*end.partition.offsets[rank : rank + 2], device=self.mesh.device)
+            for end in (graph.src, graph.dst)
+        )
+        return torch.stack(list(map(gs.dist_gather, rows, (graph.src, graph.dst))))
 
     def features(self, ids: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return _synthetic.features(

@@ -53,7 +53,7 @@ class Gcn(Case):
         self.wrapped = gs.DataParallel(self.model)
 
     def plan(self) -> None:
-        self.graph = gs.DistGraph(self.share, self.nodes, partitioner=self.args.partitioner)
+        self.graph = gs.DistGraph(self.share, self.nodes, partitioner=self.partitioner)
         self.x, self.labels = self._samples(self.graph.node_ids)
 
     def step(self) -> list[Tensor]:

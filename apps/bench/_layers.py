@@ -46,7 +46,7 @@ class Layer(Case):
         self.model = nn.Sequential(*layers).to(mesh.device, self.dtype)
 
     def plan(self) -> None:
-        self.graph = graph = gs.DistGraph(self.share, self.nodes, partitioner=self.args.partitioner)
+        self.graph = graph = gs.DistGraph(self.share, self.nodes, partitioner=self.partitioner)
         self.x = [x.requires_grad_() for x in self.features(graph.node_ids)]
         width = 0 if self.kind == "attention" else _EDGE_WIDTH
         (self.e,) = _synthetic.features(graph.edge_ids, range(1), width, self.args.seed, self.dtype)

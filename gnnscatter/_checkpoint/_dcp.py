@@ -1,42 +1,23 @@
-"""Writing and reading torch.distributed.checkpoint's files. Nothing here communicates.
+"""Writing torch.distributed.checkpoint's files. Nothing here communicates.
 
-Its own `save` and `load` wait in collectives that can neither name a dead rank nor be left, so the
-caller does the exchanges between these steps.
+Its own `save` waits in collectives that can neither name a dead rank nor be left, and keeps every
+tensor until the end. So the caller does the exchanges, and gives the chunks one at a time.
 """
 
 import io
+import json
 import pickle
-import zipfile
+import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.default_planner import (
-    DefaultLoadPlanner,
-    DefaultSavePlanner,
-    create_default_global_save_plan,
-)
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    MetadataIndex,
-    TensorProperties,
-)
-from torch.distributed.checkpoint.planner import (
-    LoadPlan,
-    SavePlan,
-    TensorWriteData,
-    WriteItem,
-    WriteItemType,
-)
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.distributed.checkpoint.storage import WriteResult
-from torch.utils.serialization import config
 
-from ._state import OUTLINE
+from .._compat import storage_info
+from ..io.shards import sync
 
-_Written = tuple[SavePlan, list[WriteResult]]
+INDEX, CHECKSUMS = ".metadata", "checksums.json"
 
 
 class Piece(NamedTuple):
@@ -48,9 +29,20 @@ class Piece(NamedTuple):
     first: int = 0
 
     @property
-    def chunk(self) -> ChunkStorageMetadata:
-        offsets = (self.first * (dim == self.dim) for dim in range(len(self.shape)))
-        return ChunkStorageMetadata(torch.Size(offsets), self.tensor.shape)
+    def offsets(self) -> tuple[int, ...]:
+        return tuple(self.first * (dim == self.dim) for dim in range(len(self.shape)))
+
+
+class Chunk(NamedTuple):
+    """A piece that has been written."""
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    place: tuple[str, int, int]  # the file, and the start and the length in it
+    checksum: int
 
 
 def pack(outline: object) -> Tensor:
@@ -58,7 +50,7 @@ def pack(outline: object) -> Tensor:
     try:
         torch.save(outline, stream)
         packed = torch.frombuffer(bytearray(stream.getvalue()), dtype=torch.uint8)
-        _unpack(packed)
+        unpack(packed)
     except Exception as error:  # pickling fails with any kind
         found = str(error)
         if isinstance(error, pickle.UnpicklingError):
@@ -71,85 +63,71 @@ def pack(outline: object) -> Tensor:
     return packed
 
 
-def write(folder: Path, pieces: dict[str, Piece], rank: int, size: int) -> _Written:
-    """Write this rank's file, down to the disk."""
-    folder.stat()  # made by rank 0, so this fails on a host that has a folder of its own
-    items = [
-        WriteItem(
-            MetadataIndex(key, piece.chunk.offsets),
-            WriteItemType.SHARD,
-            tensor_data=TensorWriteData(
-                piece.chunk, TensorProperties(piece.tensor.dtype), torch.Size(piece.shape)
-            ),
-        )
-        for key, piece in pieces.items()
-        if piece.tensor.numel()
-    ]
-    if not items:
-        return SavePlan([]), []
-    writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
-    plan = writer.prepare_global_plan([SavePlan(items)] * size)[rank]
-    # `Reader` relies on the checksums, which a program may have switched off.
-    with config.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
-        return plan, writer.write_data(plan, _Source(pieces)).wait()
-
-
-def finish(folder: Path, written: list[_Written]) -> None:
-    """Write the index of all ranks' files."""
-    _, metadata = create_default_global_save_plan([plan for plan, _ in written])
-    FileSystemWriter(folder).finish(metadata, [results for _, results in written])
-
-
-class Reader:
-    def __init__(self, folder: Path) -> None:
-        self._files = FileSystemReader(folder)
-        metadata = self._files.read_metadata()
-        self._files.set_up_storage_reader(metadata, False)
-        self._arrays: dict[str, Any] = metadata.state_dict_metadata
-        self._folder, self._places = folder, metadata.storage_data
-
-    def outline(self) -> Any:
-        packed = torch.empty(self._arrays[OUTLINE].size, dtype=torch.uint8, device="cpu")
-        self.read({OUTLINE: Piece(packed, packed.shape)})
-        return _unpack(packed)
-
-    def read(self, pieces: dict[str, Piece]) -> None:
-        items = [
-            item
-            for key, piece in pieces.items()
-            if piece.tensor.numel()
-            for item in create_read_items_for_chunk_list(key, self._arrays[key], [piece.chunk])
-        ]
-        for item in items:
-            self._verify(item.storage_index)
-        self._files.read_data(LoadPlan(items), _Target(pieces)).wait()
-
-    def _verify(self, index: MetadataIndex) -> None:
-        """Each chunk is a zip archive, whose checksums torch writes and never compares."""
-        place = self._places[index]
-        with (self._folder / place.relative_path).open("rb") as file:
-            file.seek(place.offset)
-            if zipfile.ZipFile(io.BytesIO(file.read(place.length))).testzip():
-                raise ValueError(f"{index.fqn} in {place.relative_path} fails its checksum")
-
-
-class _Source(DefaultSavePlanner):
-    def __init__(self, pieces: dict[str, Piece]) -> None:
-        super().__init__()
-        self._pieces = pieces
-
-    def lookup_object(self, index: MetadataIndex) -> Tensor:
-        return self._pieces[index.fqn].tensor
-
-
-class _Target(DefaultLoadPlanner):
-    def __init__(self, pieces: dict[str, Piece]) -> None:
-        super().__init__()
-        self._pieces = pieces
-
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self._pieces[index.fqn].tensor
-
-
-def _unpack(packed: Tensor) -> Any:
+def unpack(packed: Tensor) -> Any:
     return torch.load(io.BytesIO(packed.numpy().tobytes()), weights_only=True)
+
+
+class _Summing:
+    """Passes bytes on to a file, and keeps their CRC-32."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.checksum, self.flush = file, 0, file.flush
+
+    def write(self, data: Any) -> int:
+        self.checksum = zlib.crc32(data, self.checksum)
+        return self._file.write(data)
+
+
+class Writer:
+    """One rank's file. After a failure it writes no more, and `close` raises that failure."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._path, self._chunks = folder / f"__{rank}_0.distcp", list[Chunk]()
+        self._failure: Exception | None = None
+
+    def add(self, key: str, piece: Piece) -> None:
+        tensor = piece.tensor.detach().cpu()
+        if self._failure is not None or not tensor.numel():
+            return
+        if not tensor.is_contiguous() or tensor.untyped_storage().nbytes() != tensor.nbytes:
+            tensor = tensor.clone(memory_format=torch.contiguous_format)  # a view saves its base
+        try:
+            with self._path.open("ab") as file:
+                start, stream = file.tell(), _Summing(file)
+                torch.save(tensor.as_subclass(Tensor), stream)  # type: ignore[arg-type]
+                place = self._path.name, start, file.tell() - start
+        except (OSError, RuntimeError) as error:
+            self._failure = error
+            return
+        where = piece.offsets, tuple(tensor.shape), place
+        self._chunks.append(Chunk(key, tuple(piece.shape), tensor.dtype, *where, stream.checksum))
+
+    def close(self) -> list[Chunk]:
+        """Write it down to the disk."""
+        self._path.parent.stat()  # made by rank 0, so this fails on a host with a folder of its own
+        if self._failure is not None:
+            raise self._failure
+        if self._chunks:
+            sync(self._path)
+        return self._chunks
+
+
+def finish(folder: Path, chunks: list[Chunk]) -> int:
+    """Write the index and the checksums of all ranks' chunks. Returns the checksum of those."""
+    from torch.distributed.checkpoint import metadata as dcp
+
+    arrays: dict[str, Any] = {}
+    places = {}
+    for chunk in chunks:
+        kind, offsets = dcp.TensorProperties(chunk.dtype), torch.Size(chunk.offsets)
+        array = dcp.TensorStorageMetadata(kind, torch.Size(chunk.shape), [])
+        known = arrays.setdefault(chunk.key, array).chunks
+        places[dcp.MetadataIndex(chunk.key, offsets, len(known))] = storage_info(*chunk.place)
+        known.append(dcp.ChunkStorageMetadata(offsets, torch.Size(chunk.sizes)))
+    index = pickle.dumps(dcp.Metadata(arrays, storage_data=places))
+    sums = {f"{chunk.place[0]}:{chunk.place[1]}": chunk.checksum for chunk in chunks}
+    listing = json.dumps(sums | {INDEX: zlib.crc32(index)}).encode()
+    for name, content in (INDEX, index), (CHECKSUMS, listing):
+        (folder / name).write_bytes(content)
+        sync(folder / name)
+    return zlib.crc32(listing)

@@ -13,25 +13,29 @@ from pathlib import Path
 
 from ..io.shards import sync
 
-VERSION = 1
+VERSION = 2
 _MANIFEST, _FORMAT = "checkpoint.json", "gnnscatter checkpoint"
 _SAVE = re.compile(r"save-[0-9a-f]{16}")
 
 
-def current(root: Path) -> str:
-    """The name of the subfolder that holds the checkpoint."""
+def current(root: Path) -> tuple[str, int | None]:
+    """The name of the subfolder that holds the checkpoint, and the checksum of its checksums."""
     if not (root / _MANIFEST).exists():
         raise FileNotFoundError(f"there is no checkpoint in {root}: it has no {_MANIFEST}")
     with explained("read", root):
         manifest = json.loads((root / _MANIFEST).read_bytes())
         kind, version = manifest["format"], manifest["version"]
-    if (kind, version) != (_FORMAT, VERSION):
+        if kind != _FORMAT or not isinstance(version, int) or version < 1:
+            raise ValueError(f"{_MANIFEST} is of the kind {kind!r}, version {version!r}")
+    if version > VERSION:
         raise ValueError(
-            f"this gnnscatter knows checkpoints of version {VERSION}, but {root} holds a {kind} of "
+            f"this gnnscatter knows checkpoints up to version {VERSION}, but {root} holds one of "
             f"version {version}; upgrade gnnscatter, or use another folder"
         )
     with explained("read", root):
-        return manifest["folder"]
+        if not _SAVE.fullmatch(manifest["folder"]):
+            raise ValueError(f"{_MANIFEST} names {manifest['folder']!r}, which is no save")
+        return manifest["folder"], None if version == 1 else int(manifest["checksum"])
 
 
 def prepare(root: Path) -> str:
@@ -45,9 +49,10 @@ def prepare(root: Path) -> str:
     return name
 
 
-def commit(root: Path, name: str) -> None:
+def commit(root: Path, name: str, checksum: int) -> None:
     draft = root / name / _MANIFEST
-    draft.write_text(json.dumps({"format": _FORMAT, "version": VERSION, "folder": name}) + "\n")
+    manifest = {"format": _FORMAT, "version": VERSION, "folder": name, "checksum": checksum}
+    draft.write_text(json.dumps(manifest) + "\n")
     for path in draft, root / name, root:
         sync(path)
     draft.replace(root / _MANIFEST)
@@ -56,7 +61,7 @@ def commit(root: Path, name: str) -> None:
 
 def remove_unused(root: Path, pattern: str = "*") -> None:
     with contextlib.suppress(OSError):  # the next save tries again
-        keep = current(root) if (root / _MANIFEST).exists() else None
+        keep = current(root)[0] if (root / _MANIFEST).exists() else None
         for path in root.glob(pattern):
             if _SAVE.fullmatch(path.name) and path.name != keep:
                 shutil.rmtree(path, ignore_errors=True)

@@ -5,22 +5,30 @@ Every tensor is stored as one global array, with its rows in the order of the us
 
 from __future__ import annotations
 
+import inspect
+import itertools
+import math
 import os
 import pickle
+import signal
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._compat import current_backward
 from .._control import Group, header, operation
-from .._job import Job, current_job
+from .._job import current_job
 from ..comm import all_to_all
 from ..graph import checksum
 from ..partition import Partition
+from . import _dcp as dcp
 from . import _folder as folders
 from . import _random as streams
+from ._reader import Reader
 from ._state import (
     OUTLINE,
     Entry,
@@ -29,6 +37,12 @@ from ._state import (
     joined_moments,
     own_moments,
     spread_optimizers,
+)
+
+_BLOCK_BYTES = 1 << 20
+_IN_A_HANDLER = (
+    "a signal handler runs at any point of a step, and at another on each rank; let it only set a "
+    "flag, and save after the step once gs.comm.all_reduce of the flags shows that one is set"
 )
 
 
@@ -47,8 +61,6 @@ def save(path: str | os.PathLike, state: dict[str, Any]) -> None:
     Example:
         >>> gs.save("run", {"model": model, "optimizer": optimizer, "epoch": epoch})
     """
-    from . import _dcp as dcp
-
     job = current_job()
     world = job.world
     spread = _spread_states(state, world)
@@ -75,25 +87,28 @@ def save(path: str | os.PathLike, state: dict[str, Any]) -> None:
     name, doubt = world.all_gather_json((name, doubt))[0]
     folder = root / name
     try:
-        entries = snapshot.entries if job.data.rank == 0 else {}
-        ordered = {key: _in_order(e, job.graph) for key, e in entries.items() if e.ids is not None}
+        writer, problem = dcp.Writer(folder, world.rank), None
+        for key, entry in snapshot.entries.items():
+            if entry.ids is None and (entry.holder or 0) == world.rank:
+                writer.add(key, dcp.Piece(entry.local, entry.shape))
+            elif entry.ids is not None and job.data.rank == 0:
+                for first, last, ids, rows in _in_order(entry, job.graph):
+                    problem = problem or _misplaced(key, first, last, ids)
+                    writer.add(key, dcp.Piece(rows, entry.shape, entry.dim, first))
+                    del ids, rows
+        if world.rank == 0:
+            writer.add(OUTLINE, dcp.Piece(outline, outline.shape))
         with world.checking():
-            pieces = {key: _piece(key, entries[key], *ordered[key], job) for key in ordered}
-            mine = (
-                pair for pair in snapshot.entries.items() if (pair[1].holder or 0) == world.rank
-            )
-            whole = {key: e.local for key, e in mine if e.ids is None}
-            if world.rank == 0:
-                whole[OUTLINE] = outline
-            pieces |= {key: dcp.Piece(t.detach().cpu(), t.shape) for key, t in whole.items()}
+            if problem:
+                raise ValueError(problem)
             with folders.explained("write", root):
-                written = dcp.write(folder, pieces, world.rank, world.size)
+                written = writer.close()
         world.check_collective(header("save"))
         gathered = _to_first(world, written)
         with world.checking(), folders.explained("write", root):
             if world.rank == 0:
-                dcp.finish(folder, gathered)
-                folders.commit(root, folder.name)
+                checksum = dcp.finish(folder, [chunk for chunks in gathered for chunk in chunks])
+                folders.commit(root, folder.name, checksum)
         world.check_collective(header("save"))
     except BaseException:
         if world.rank == 0:  # only its own files: a restarted job may be saving by now
@@ -113,26 +128,23 @@ def load(path: str | os.PathLike, state: dict[str, Any]) -> dict[str, Any]:
     tensors are filled; plain values are replaced. `state` may leave names out at its top level.
 
     Raises FileNotFoundError if `path` holds no checkpoint. That, a damaged file or a shape that
-    doesn't fit is raised on all ranks, before anything is changed. Like any checkpoint of torch's,
-    one from a stranger can run code.
+    doesn't fit is raised on all ranks, before anything is changed. No code from the folder runs.
 
     Example:
         >>> state = {"model": model, "optimizer": optimizer, "epoch": 0}
         >>> with contextlib.suppress(FileNotFoundError):
         ...     gs.load("run", state)
     """
-    from . import _dcp as dcp
-
     job = current_job()
     world, graph = job.world, job.graph
     with world.checking():
         root = Path(path)
-        name = folders.current(root) if world.rank == 0 else None
+        found = folders.current(root) if world.rank == 0 else None
     world.check_collective(header("load"))
-    folder = root / world.all_gather_json(name)[0]
+    name, checksum = world.all_gather_json(found)[0]
     with world.checking():
         with folders.explained("read", root):
-            reader = dcp.Reader(folder)
+            reader = Reader(root / name, checksum)
             stored = reader.outline()
         restoration = Restoration(state, stored["state"])
         pieces = {}
@@ -155,11 +167,31 @@ def load(path: str | os.PathLike, state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
+def _is_in_handler() -> bool:
+    """Raises if the handler has interrupted a backward, or one of gnnscatter's own calls."""
+    handlers = {
+        getattr(signal.getsignal(each), "__code__", None) for each in signal.valid_signals()
+    }
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code not in handlers:
+        frame = frame.f_back
+    if frame is None:
+        return False
+    homes = []
+    while (frame := frame.f_back) is not None:
+        homes.append(frame.f_globals.get("__name__", ""))
+    busy = ("gnnscatter._", "gnnscatter.ops", "gnnscatter.comm", "torch.optim")
+    if current_backward() != -1 or any(home.startswith(busy) for home in homes):
+        raise RuntimeError(f"gs.save was called in the middle of another call: {_IN_A_HANDLER}")
+    return True
+
+
 def _spread_states(state: dict[str, Any], world: Group) -> dict[int, Any]:
     """Collective. Only outlines travel: each rank writes its own part of the state."""
+    fields: dict[str, Any] = {"caution": _IN_A_HANDLER} if _is_in_handler() else {}
     with world.checking():
         optimizers = spread_optimizers(state)
-    world.check_collective(header("save", spread_optimizers=len(optimizers)))
+    world.check_collective(header("save", spread_optimizers=len(optimizers), **fields))
     every = [_to_first(world, own_moments(each, True), world.size) for each in optimizers]
     pairs = zip(optimizers, every, strict=True)
     return {id(each): joined_moments(each, outlines, world.rank) for each, outlines in pairs}
@@ -205,8 +237,11 @@ def _is_unchecked(entry: Entry) -> bool:
 
 
 def _sums(tensor: Tensor) -> tuple[float, float]:
-    values = tensor.detach().real.double()
-    return values.sum().item(), values.abs().sum().item()
+    total = size = 0.0
+    for block in tensor.detach().real.reshape(-1).split(_BLOCK_BYTES // 8):
+        values = block.double()
+        total, size = total + values.sum().item(), size + values.abs().sum().item()
+    return total, size
 
 
 def _far_apart(ranks: list[dict[str, tuple[float, float]]]) -> str | None:
@@ -223,7 +258,7 @@ def _far_apart(ranks: list[dict[str, tuple[float, float]]]) -> str | None:
 
 
 def _even(entry: Entry, group: Group) -> Partition:
-    """Each rank writes and reads one range of ids."""
+    """Each rank reads one range of ids."""
     return Partition.even(entry.shape[entry.dim], group.size)
 
 
@@ -235,26 +270,37 @@ def _by_range(entry: Entry, group: Group) -> tuple[Tensor, Tensor, list[int]]:
     return ids, order, cuts.diff().tolist()
 
 
-def _in_order(entry: Entry, group: Group) -> tuple[Tensor, Tensor]:
-    """Collective over the graph group. The ids in this rank's range, ascending, and their rows."""
-    ids, order, sizes = _by_range(entry, group)
-    rows = entry.local.detach().cpu().index_select(entry.dim, order)
-    ids, order = all_to_all(ids, sizes).sort()
-    return ids, all_to_all(rows, sizes, dim=entry.dim).index_select(entry.dim, order)
+def _in_order(entry: Entry, group: Group) -> Iterator[tuple[int, int, Tensor, Tensor]]:
+    """Collective over the graph group. Ranges of ids for this rank to write, with the ids and rows.
+
+    A large array moves in several rounds, so that the copies on the way stay small beside it.
+    """
+    assert entry.ids is not None
+    total, own, local = entry.shape[entry.dim], entry.ids.cpu(), entry.local.detach()
+    size = math.prod(entry.shape) * local.itemsize
+    # A row is held up to four times over, and its id, with the orders of two sorts, eight times.
+    rounds = min(1 + size // _BLOCK_BYTES, 8 * group.size * (1 + 16 * total // max(size, 1)), 256)
+    for start, end in itertools.pairwise(Partition.even(total, rounds).offsets):
+        cuts = torch.tensor(Partition.even(end - start, group.size).offsets, device="cpu") + start
+        places = ((own >= start) & (own < end)).nonzero().view(-1)
+        ids, order = own[places].sort()
+        sizes = torch.searchsorted(ids, cuts).diff().tolist()
+        rows = local.index_select(entry.dim, places[order].to(local.device)).cpu()
+        ids, order = all_to_all(ids, sizes).sort()
+        rows = all_to_all(rows, sizes, dim=entry.dim).index_select(entry.dim, order)
+        yield int(cuts[group.rank]), int(cuts[group.rank + 1]), ids, rows
+        del ids, order, places, rows
 
 
-def _piece(key: str, entry: Entry, ids: Tensor, rows: Tensor, job: Job) -> Any:
-    from ._dcp import Piece
-
-    first, last = _even(entry, job.graph).offsets[job.graph.rank : job.graph.rank + 2]
-    if not torch.equal(ids, torch.arange(first, last, device="cpu")):
-        counts = torch.bincount(ids - first, minlength=last - first)
-        row = int((counts != 1).nonzero()[0])
-        raise ValueError(
-            f"the graph group must hold each row of {key} once, but holds row {first + row} "
-            f"{int(counts[row])} times; give each rank its own rows only"
-        )
-    return Piece(rows, entry.shape, entry.dim, first)
+def _misplaced(key: str, first: int, last: int, ids: Tensor) -> str | None:
+    if torch.equal(ids, torch.arange(first, last, device="cpu")):
+        return None
+    counts = torch.bincount(ids - first, minlength=last - first)
+    row = int((counts != 1).nonzero()[0])
+    return (
+        f"the graph group must hold each row of {key} once, but holds row {first + row} "
+        f"{int(counts[row])} times; give each rank its own rows only"
+    )
 
 
 def _fetch(entry: Entry, block: Tensor, group: Group) -> None:

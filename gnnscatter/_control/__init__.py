@@ -1,6 +1,7 @@
 """Internal: how ranks check each call, and learn that one of them has failed."""
 
-from ._connect import connect, gather_objects, joining, network, unused_store
+from ._clock import RunningClock
+from ._connect import connect, gather_objects, joining, network, reserve_descriptors, unused_store
 from ._connections import NAP_SECONDS, PeerConnections
 from ._group import INPUT_ERRORS, Group, Header, World, header, report_error, reported_error
 from ._news import name_ranks
@@ -20,6 +21,7 @@ __all__ = [
     "Profile",
     "Record",
     "Rounds",
+    "RunningClock",
     "World",
     "connect",
     "count_sent",
@@ -32,6 +34,7 @@ __all__ = [
     "operation",
     "report_error",
     "reported_error",
+    "reserve_descriptors",
     "split_by_host",
     "steps_among",
     "unused_store",

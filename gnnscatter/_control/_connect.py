@@ -3,9 +3,10 @@
 import contextlib
 import ipaddress
 import os
+import resource
 import secrets
+import selectors
 import socket
-import struct
 import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -13,10 +14,12 @@ from typing import Any
 import torch.distributed as dist
 
 from ..errors import RankFailure
+from ._clock import RunningClock
 from ._news import name_ranks
 from ._sockets import HELLO, Listener, SocketNetwork
 
 _LOOPBACK = "127.0.0.1"
+_SPARE_DESCRIPTORS = 40
 
 
 def unused_store(store: dist.Store, rank: int, size: int, timeout: float) -> dist.Store:
@@ -26,7 +29,8 @@ def unused_store(store: dist.Store, rank: int, size: int, timeout: float) -> dis
     the job, in answer to a greeting that each rank makes up anew.
     """
     store, name = dist.PrefixStore("gnnscatter", store), secrets.token_hex(8)
-    deadline = time.monotonic() + timeout
+    clock = RunningClock()
+    deadline = clock() + timeout
     missing = {0} if rank else set(range(1, size))
     store.set(f"greeting/{rank}", name)
     while missing:
@@ -38,7 +42,7 @@ def unused_store(store: dist.Store, rank: int, size: int, timeout: float) -> dis
             for key in (f"greeting/{peer}" for peer in missing):
                 if store.check([key]):
                     store.set(f"answer/{store.get(key).decode()}", name)
-        if missing and time.monotonic() > deadline:
+        if missing and clock() > deadline:
             raise RankFailure(
                 f"{name_ranks(missing)} did not arrive at gs.init within {timeout:g} s; "
                 "if one is only slow, raise gs.init(timeout=...)"
@@ -97,7 +101,6 @@ def connect(
     everywhere = not one_host and ipaddress.ip_address(address).is_loopback
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     sockets: dict[int, socket.socket] = {}
-    deadline = time.monotonic() + timeout
     bound = ("" if everywhere else address, 0)
     with contextlib.ExitStack() as cleanup:
         server = socket.create_server(bound, family=family, backlog=socket.SOMAXCONN)
@@ -114,13 +117,9 @@ def connect(
                     socket.create_connection((host, port), timeout)
                 )
                 sockets[peer].sendall(HELLO.pack(token, rank, True))
-            while len(sockets) < len(partners):
-                server.settimeout(max(deadline - time.monotonic(), 1e-3))
-                caller = server.accept()[0]
-                if (partner := _calling_partner(caller, mine.token, min(timeout, 10))) is None:
-                    caller.close()
-                else:
-                    sockets[partner] = cleanup.enter_context(caller)
+            callers = _calling_partners(server, mine.token, len(partners) - len(sockets), timeout)
+            for partner, caller in callers:
+                sockets[partner] = cleanup.enter_context(caller)
         except OSError as error:
             raise RankFailure(
                 f"rank {rank} at {address} could not connect with ranks "
@@ -131,11 +130,53 @@ def connect(
     return SocketNetwork(rank, server, listeners, sockets)
 
 
-def _calling_partner(caller: socket.socket, token: bytes, seconds: float) -> int | None:
-    """Its rank. None for a stranger, and for a rank that only looks whether this one is alive."""
-    caller.settimeout(seconds)
-    with contextlib.suppress(OSError, struct.error):
-        theirs, rank, is_partner = HELLO.unpack(caller.recv(HELLO.size, socket.MSG_WAITALL))
-        if is_partner and secrets.compare_digest(theirs, token):
-            return rank
-    return None
+def _calling_partners(
+    server: socket.socket, token: bytes, count: int, timeout: float
+) -> Iterator[tuple[int, socket.socket]]:
+    """Their ranks and sockets. A stranger that connects and says nothing delays none of them."""
+    clock, hellos = RunningClock(), dict[socket.socket, bytes]()
+    deadline = clock() + timeout
+    with selectors.DefaultSelector() as selector, contextlib.ExitStack() as cleanup:
+        cleanup.callback(lambda: [stranger.close() for stranger in hellos])
+        selector.register(server, selectors.EVENT_READ)
+        while count:
+            if clock() > deadline:
+                raise TimeoutError("timed out")
+            for ready, _ in selector.select(0.1):
+                caller: Any = ready.fileobj
+                if caller is server:
+                    hellos[caller := server.accept()[0]] = b""
+                    selector.register(caller, selectors.EVENT_READ)
+                    continue
+                more = b""
+                with contextlib.suppress(OSError):
+                    more = caller.recv(HELLO.size - len(hellos[caller]))
+                hellos[caller] += more
+                if more and len(hellos[caller]) < HELLO.size:
+                    continue
+                selector.unregister(caller)
+                theirs, rank, is_partner = HELLO.unpack(hellos.pop(caller).ljust(HELLO.size, b"\0"))
+                # A rank that is no partner only looks whether this one is alive.
+                if more and is_partner and secrets.compare_digest(theirs, token):
+                    count -= 1
+                    yield rank, caller
+                else:
+                    caller.close()
+
+
+def reserve_descriptors(ranks: int) -> None:
+    """Not collective. Let this process open enough files for a job, or say how many it needs.
+
+    gloo may end the process when it runs out, so this comes first.
+    """
+    in_use = len(os.listdir("/dev/fd"))
+    # Five process groups, of which three reach every rank; our own sockets, and the heap.
+    needed = in_use + _SPARE_DESCRIPTORS + 4 * ranks
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if resource.RLIM_INFINITY != hard < needed:
+        raise OSError(
+            f"each process of a job of {ranks} ranks needs up to {needed} file descriptors, but "
+            f"the limit is {hard}; raise it with `ulimit -n {needed}`, or more"
+        )
+    if resource.RLIM_INFINITY != soft < needed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))

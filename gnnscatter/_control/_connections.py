@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, NoReturn
 
 from ..errors import CollectiveMismatch, RankFailure
+from ._clock import RunningClock
 from ._mail import Mail
 from ._news import INQUIRY_SECONDS, News, name_ranks
 from ._profile import count_wait
@@ -52,9 +52,9 @@ class PeerConnections:
         size: int,
         network: Network,
         timeout: float,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] | None = None,
     ) -> None:
-        self.rank, self.timeout = rank, timeout
+        self.rank, self.timeout, clock = rank, timeout, clock or RunningClock()
         self.failure: RuntimeError | None = None
         self._size, self._network, self._clock = size, network, clock
         self._mail, self._news = Mail(), News(rank, clock)

@@ -28,7 +28,7 @@ def _library() -> ModuleType:
 
 
 def shared_owners(src: Tensor, dst: Tensor, counts: tuple[int, ...], group: Group) -> list[Tensor]:
-    """Collective, after `check_collective`. `owners` of all ranks' edges, by the first rank."""
+    """Collective, after `check_collective`. The first rank places all ranks' edges."""
     edges = group.all_gather_json(len(src))
     sends = [len(src)] + [0] * (group.size - 1)
     receives = edges if group.rank == 0 else [0] * group.size
@@ -36,7 +36,7 @@ def shared_owners(src: Tensor, dst: Tensor, counts: tuple[int, ...], group: Grou
     result, failure = torch.empty(sum(counts), dtype=torch.int32), None
     if group.rank == 0:
         try:
-            result.copy_(torch.cat(owners(src, dst, counts, group.size)))
+            result.copy_(torch.cat(metis_owners(src, dst, counts, group.size)))
         except ImportError as error:
             failure = ("import", str(error))
         except (MemoryError, RuntimeError) as error:
@@ -50,18 +50,26 @@ def shared_owners(src: Tensor, dst: Tensor, counts: tuple[int, ...], group: Grou
     return list(result.split(list(counts)))
 
 
-def owners(src: Tensor, dst: Tensor, counts: tuple[int, ...], parts: int) -> list[Tensor]:
+def metis_owners(src: Tensor, dst: Tensor, counts: tuple[int, ...], parts: int) -> list[Tensor]:
     """Each node's part, for each of `counts`: one set of nodes, or sources and destinations.
 
     A node's work is its in-degree + 1. The order of the edges doesn't matter.
     """
     if parts == 1:
         return [torch.zeros(count, dtype=torch.int64) for count in counts]
-    from scipy.sparse import csr_array
-
     total = sum(counts)
     u, v = src.numpy(), dst.numpy() + (total - counts[-1])
-    work = np.bincount(v, minlength=total) + 1
+    result = weighted_owners(u, v, np.bincount(v, minlength=total) + 1, counts, parts)
+    return list(torch.from_numpy(result).split(list(counts)))
+
+
+def weighted_owners(
+    u: NDArray, v: NDArray, work: NDArray, counts: tuple[int, ...], parts: int
+) -> NDArray:
+    """The part of each node that has a `work`. `counts` are the sides, which each get a share."""
+    from scipy.sparse import csr_array
+
+    total = len(work)
     # METIS takes an undirected graph without loops. A link weighs as many as the edges behind it.
     u, v = u[u != v], v[u != v]
     links = csr_array((np.ones(len(u), np.int64), (u, v)), (total, total))
@@ -80,7 +88,7 @@ def owners(src: Tensor, dst: Tensor, counts: tuple[int, ...], parts: int) -> lis
             room = np.maximum((load.sum() + work[lone].sum()) / parts - load, 0)
             result[lone] = _ranges(work[lone], room)
             load = load + np.bincount(result[lone], work[lone], parts)
-    return list(torch.from_numpy(result).split(list(counts)))
+    return result
 
 
 def _bisect(

@@ -86,20 +86,13 @@ def is_metis(partitioner: object) -> bool:
     return isinstance(partitioner, str) and partitioner == "metis"
 
 
-def owners_alone(
-    name: str, counts: tuple[int, ...], src: Tensor, dst: Tensor, parts: int
-) -> list[Tensor]:
-    """What `assign` would decide on `parts` ranks, from all edges, as each side's owners."""
-    if is_metis(name):
-        return _metis.owners(src, dst, counts, parts)
-    owners = []
-    for count, ends in zip(counts, (src, dst)[-len(counts) :], strict=True):
-        sizes = torch.tensor(Partition.even(count, parts).sizes)
-        if name == "balanced":
-            work = torch.bincount(ends, minlength=count) + 1
-            sizes = _range_sizes(work, 0, int(work.sum()), parts)
-        owners.append(torch.repeat_interleave(sizes))
-    return owners
+def range_owners(name: str, work: Tensor, parts: int) -> Tensor:
+    """What `assign` would decide for "even" or "balanced" on `parts` ranks: each node's owner."""
+    if name == "even":
+        sizes = torch.tensor(Partition.even(len(work), parts).sizes)
+    else:
+        sizes = _range_sizes(work, 0, int(work.sum()), parts)
+    return torch.arange(parts, dtype=torch.int32).repeat_interleave(sizes)
 
 
 def renumber(owners: Tensor, parts: int) -> tuple[Partition, Tensor, Tensor]:

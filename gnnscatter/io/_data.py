@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import os
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-MAX_NODES = 2**32
-MAX_EDGES = 2**36
-# A node costs memory even if no edge names it, so a short file must not imply billions of them.
-FREE_NODES = 100_000_000
-NODES_PER_EDGE = 16
+from ._disk import spans
+from ._limits import check_memory
+
 SPLITS = ("train_idx", "val_idx", "test_idx")
 
 
@@ -28,8 +26,12 @@ class GraphData:
         edge_weight: `[E]` or `[E, H]`.
         x, y: features and labels, a row per (destination) node.
         train_idx, val_idx, test_idx: int64 node numbers.
-        original_ids: after `relabel=True`, the file's id of each (destination) node.
+        original_ids: after relabelling, the file's id of each (destination) node: an int64 tensor,
+            or else a NumPy array of `str` or of `int` objects.
         src_original_ids: the same for the sources of a bipartite graph.
+        label_names: the name of each class of `y`, unless a node table's labels are its numbers.
+        feature_names: the node table's columns that `x` is made of.
+        batch: in a TU dataset, the graph that each node belongs to.
     """
 
     edge_index: Tensor
@@ -40,50 +42,35 @@ class GraphData:
     train_idx: Tensor | None = None
     val_idx: Tensor | None = None
     test_idx: Tensor | None = None
-    original_ids: Tensor | None = None
-    src_original_ids: Tensor | None = None
+    original_ids: Any = None
+    src_original_ids: Any = None
+    label_names: tuple[str, ...] | None = None
+    feature_names: tuple[str, ...] | None = None
+    batch: Tensor | None = None
 
 
 def sides(num_nodes: int | tuple[int, int]) -> tuple[int, int]:
     return (num_nodes[0], num_nodes[1]) if isinstance(num_nodes, tuple | list) else (num_nodes,) * 2
 
 
-def node_limit(edges: int) -> int:
-    """The most nodes that a file with so many edges, and no row per node, may have."""
-    return min(max(FREE_NODES, NODES_PER_EDGE * edges), MAX_NODES)
-
-
-def check_size(where: str, nodes: int, edges: int, rows_per_node: bool = False) -> None:
-    """Refuse declared counts beyond the limits."""
-    if not 0 <= edges <= MAX_EDGES:
-        raise ValueError(
-            f"{where}: the limit is 0 to {MAX_EDGES:,} edges, but {edges:,} are declared; "
-            "correct the count, or give each rank's share to gs.DistGraph"
-        )
-    limit = MAX_NODES if rows_per_node else node_limit(edges)
-    if not 0 <= nodes <= limit:
-        raise ValueError(
-            f"{where}: the limit for {edges:,} edges is 0 to {limit:,} nodes, but {nodes:,} are "
-            "declared; correct the count, or number the nodes without gaps"
-        )
-    check_memory(where, f"{edges:,} edges", 16 * edges)
-
-
-def check_memory(where: str, what: str, size: int) -> None:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if size > memory:
-        raise ValueError(
-            f"{where}: the limit is this machine's {memory / 2**30:,.1f} GiB of memory, but {what} "
-            f"would take {size / 2**30:,.1f} GiB; correct the size, or run `gnnscatter partition` "
-            "on a larger machine"
-        )
+def decoded_ids(array: NDArray, kind: str | None) -> Any:
+    """A tensor; or for ids that are stored as UTF-8, an array of `str` or of `int`, by `kind`."""
+    if array.dtype.kind != "S":
+        return torch.from_numpy(array)
+    decode = int if kind == "integer" else bytes.decode
+    return np.fromiter(map(decode, array.tolist()), object, len(array))
 
 
 def lacks_reverse(edge_index: NDArray, nodes: int) -> NDArray[np.bool_]:
     """For each edge u -> v, whether there is no v -> u."""
     src, dst = edge_index.view(np.uint64)  # MAX_NODES squared just fits
     present, wanted = np.sort(src * np.uint64(nodes) + dst), dst * np.uint64(nodes) + src
-    return present.take(np.searchsorted(present, wanted), mode="clip") != wanted
+    lacking = np.zeros(len(wanted), bool)
+    if not np.array_equal(present, ascending := np.sort(wanted)):
+        # Searching in ascending order stays in the cache, and so takes linear time.
+        found = present.take(np.searchsorted(present, ascending), mode="clip")
+        lacking[np.argsort(wanted)] = found != ascending
+    return lacking
 
 
 def with_reverses(data: GraphData, which: NDArray[np.bool_], sign: int = 1) -> GraphData:
@@ -94,3 +81,29 @@ def with_reverses(data: GraphData, which: NDArray[np.bool_], sign: int = 1) -> G
         edge_index=torch.cat([edges, edges[:, chosen].flip(0)], dim=1),
         edge_weight=None if weight is None else torch.cat([weight, sign * weight[chosen]]),
     )
+
+
+@dataclasses.dataclass
+class Stored:
+    """A graph whose `arrays` may lie on disk: `src`, `dst`, and those that GraphData names."""
+
+    num_nodes: int | tuple[int, int]
+    arrays: dict[str, Any]
+    facts: dict[str, Any] = dataclasses.field(default_factory=dict)  # as the manifest has them
+    owners: NDArray | None = None
+
+    def loaded(self, where: str) -> GraphData:
+        size = sum(a.dtype.itemsize * int(np.prod(a.shape)) for a in self.arrays.values())
+        check_memory(where, "the graph", size)
+        arrays = dict(self.arrays)
+        edges = np.empty((2, len(arrays["src"])), np.int64)
+        for end, column in zip(edges, (arrays.pop("src"), arrays.pop("dst")), strict=True):
+            for span in spans(column):
+                end[span] = column[span]
+        fields = {
+            name: decoded_ids(array[:], self.facts.get("id_kind")) for name, array in arrays.items()
+        }
+        names = {
+            n: tuple(self.facts[n]) for n in ("label_names", "feature_names") if self.facts.get(n)
+        }
+        return GraphData(torch.from_numpy(edges), self.num_nodes, **fields, **names)  # type: ignore[arg-type]

@@ -2,16 +2,65 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import shutil
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from .._checks import check_count
 from ._data import GraphData, lacks_reverse, with_reverses
-from .formats import read_npz
+from ._database import Workspace, workspace
+from ._limits import MAX_NODES, check_expansion, check_memory, check_sparse_ids
+from .formats import NodeColumns
 from .shards import is_sharded
 
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".gpickle")
-_OTHERS = (".xlsx", ".xls", ".ods", ".parquet", ".npy", ".mat", ".zip", ".tar", ".tgz")
+_OTHERS = (".xlsx", ".xls", ".ods", ".mat", ".tar", ".tgz", ".npz", ".npy", ".parquet", ".zip")
+
+
+class Options(NamedTuple):
+    """Those of `read_graph`."""
+
+    columns: Sequence[int | str] | None = None
+    relabel: bool = False
+    undirected: bool = False
+    node_data: str | os.PathLike[str] | None = None
+    node_columns: NodeColumns | None = None
+    num_nodes: int | None = None
+
+    @property
+    def has_table(self) -> bool:
+        return self.node_data is not None and Path(self.node_data).suffix.lower() != ".npz"
+
+    def check(self) -> None:
+        columns = self.columns
+        if columns is not None and not (
+            isinstance(columns, tuple | list)
+            and all(isinstance(c, str) or (isinstance(c, int) and c >= 0) for c in columns)
+            and len(columns) == len(set(columns)) in (2, 3)
+        ):
+            raise ValueError(
+                "columns must be two or three different names or positions from 0 (source, target, "
+                f"weight), but is {columns!r}"
+            )
+        if self.num_nodes is not None and (self.relabel or self.has_table):
+            raise ValueError(
+                "num_nodes counts ids that are kept as node numbers, but relabel and a node table "
+                "number them anew; give a node without edges a row in the node table"
+            )
+        if self.num_nodes is not None and check_count("num_nodes", self.num_nodes) > MAX_NODES:
+            raise ValueError(
+                f"the limit is {MAX_NODES:,} nodes, but num_nodes is {self.num_nodes:,}"
+            )
+        if self.node_columns is not None and not self.has_table:
+            raise ValueError(
+                "the columns of a node table are named, but node_data is no such table"
+            )
 
 
 def read_graph(
@@ -20,6 +69,9 @@ def read_graph(
     columns: Sequence[int | str] | None = None,
     relabel: bool = False,
     undirected: bool = False,
+    node_data: str | os.PathLike[str] | None = None,
+    node_columns: NodeColumns | None = None,
+    num_nodes: int | None = None,
 ) -> GraphData:
     """Read a whole graph into this process. Not collective, and needs no `gs.init`.
 
@@ -28,90 +80,171 @@ def read_graph(
     node. Nothing is ever unpickled.
 
     Args:
-        path: an `.npz` archive, a Matrix Market file (`.mtx`), a METIS file (`.graph`, `.metis`),
-            the folder of an OGB dataset, or else an edge list. Text may be compressed.
+        path: an `.npz` archive, a Matrix Market (`.mtx`), METIS (`.graph`, `.metis`) or DIMACS
+            (`.gr`) file, the folder of an OGB or TU dataset, or else an edge list: Parquet, `.npy`
+            or text. Text may be compressed, and any file may be alone in a `.zip`.
         columns: an edge list's source, target and, optionally, weight, by name or by position from
             0. Needed only where the file doesn't make them clear.
-        relabel: number an edge list's nodes without gaps. `original_ids` then has the file's ids.
+        relabel: number an edge list's nodes without gaps. Its ids may then be any text or 64-bit
+            integers, and `original_ids` has them.
         undirected: add the reverse of each edge that has none.
+        node_data: a CSV or Parquet table with `id`, features, and optionally `label` and `split`.
+            It is joined to the edges by id, which implies `relabel`. Or an `.npz` archive.
+        node_columns: a `gs.io.NodeColumns`, if that table's columns have other names.
+        num_nodes: the count, if the last nodes have no edges.
 
     Raises:
         ValueError: the file is broken, ambiguous or too large. The message has the line and cause.
 
     Example:
-        >>> data = gs.read_graph("cora.npz")
+        >>> data = gs.read_graph("edges.csv", node_data="nodes.parquet")
         >>> graph = gs.DistGraph.from_global(data.edge_index, data.num_nodes, data.edge_weight)
         >>> x = graph.shard(data.x)
     """
-    _check_columns(columns)
-    data = _read(Path(path), columns, relabel)
-    if not undirected:
-        return data
-    if not isinstance(data.num_nodes, int):
-        raise ValueError(
-            f"{path}: undirected needs one set of nodes, but the graph is bipartite with "
-            f"{data.num_nodes}; build a second graph from edge_index.flip(0) for the way back"
+    options = Options(columns, relabel, undirected, node_data, node_columns, num_nodes)
+    with workspace(path) as space:
+        return read_in(space, Path(path), options, on_disk=False)
+
+
+def read_in(space: Workspace, path: Path, options: Options, on_disk: bool) -> Any:
+    """A GraphData; or with `on_disk`, a Stored if the file can be read in blocks."""
+    options.check()
+    graph, where = _open(path, options, space), str(path)
+    arrays = options.node_data is not None and not options.has_table
+    listed, on_disk = not isinstance(graph, GraphData), on_disk and not arrays
+    if options.has_table or (listed and (options.relabel or on_disk)):
+        from .formats import NodeTable
+        from .tables import add_reverses, stored_graph
+
+        named = options.node_columns or NodeColumns()
+        if not isinstance(named, NodeColumns):
+            raise TypeError(f"node_columns must be a gs.io.NodeColumns, but is {named!r}")
+        nodes = NodeTable(Path(str(options.node_data)), named, space) if options.has_table else None
+        stored = stored_graph(graph, nodes, options.relabel, space, where)
+        if on_disk:
+            stored.num_nodes = _node_count(where, stored.num_nodes, options)
+            if options.undirected:
+                add_reverses(stored, space)
+            return stored
+        graph = stored.loaded(where)
+    elif listed:
+        from .formats import read_edge_list
+
+        graph = read_edge_list(graph)
+    if (count := _node_count(where, graph.num_nodes, options)) != graph.num_nodes:
+        if any(rows is not None for rows in (graph.x, graph.y, graph.batch)):
+            raise ValueError(
+                f"{where}: num_nodes is {count:,}, but it has rows for {graph.num_nodes:,}"
+            )
+        graph = dataclasses.replace(graph, num_nodes=count)
+    if arrays:
+        graph = _with_arrays(
+            graph, Path(str(options.node_data)), listed and options.num_nodes is None
         )
-    return with_reverses(data, lacks_reverse(data.edge_index.numpy(), data.num_nodes))
+    if not options.undirected:
+        return graph
+    check_memory(where, "the reverses", 64 * graph.edge_index.shape[1])
+    return with_reverses(graph, lacks_reverse(graph.edge_index.numpy(), graph.num_nodes))
 
 
-def _read(path: Path, columns: Sequence[int | str] | None, relabel: bool) -> GraphData:
+def _with_arrays(graph: GraphData, path: Path, may_grow: bool) -> GraphData:
+    """An edge list does not know of its last nodes if they have no edges, but their rows tell."""
+    from ._node_arrays import read_node_arrays, rows_in
+
+    count = graph.num_nodes if isinstance(graph.num_nodes, int) else graph.num_nodes[1]
+    if may_grow and graph.original_ids is None and isinstance(graph.num_nodes, int):
+        graph = dataclasses.replace(graph, num_nodes=(count := max(count, rows_in(path))))
+    if may_grow and count > rows_in(path):
+        check_sparse_ids(str(path), count, graph.edge_index.shape[1])
+    check_memory(str(path), f"rows for {count:,} nodes", 32 * count)
+    fields: Any = read_node_arrays(path, count, np.arange(count), graph.original_ids)
+    return dataclasses.replace(graph, **fields)
+
+
+def _node_count(where: str, found: int | tuple[int, int], options: Options) -> Any:
+    if not isinstance(found, int) and (options.undirected or options.num_nodes is not None):
+        raise ValueError(
+            f"{where}: undirected and num_nodes need one set of nodes, but the graph is bipartite "
+            f"with {found}; build a second graph from edge_index.flip(0) for the way back"
+        )
+    if options.num_nodes is not None and options.num_nodes < found:  # type: ignore[operator]
+        raise ValueError(
+            f"{where}: num_nodes must be at least {found:,}, but is {options.num_nodes:,}"
+        )
+    return found if options.num_nodes is None else int(options.num_nodes)
+
+
+def _open(path: Path, options: Options, space: Workspace) -> Any:
+    """A GraphData, or an EdgeList that is still unread."""
+
     def no_edge_list(kind: str) -> None:
-        if columns is not None or relabel:
+        if options.columns is not None or (options.relabel and not options.has_table):
             raise ValueError(
                 f"{path}: columns and relabel apply to edge lists, but this is {kind}; omit them"
             )
 
-    if path.suffix.lower() == ".npz":
-        no_edge_list("an archive")
-        return read_npz(path)
     if is_sharded(path):
         raise ValueError(f"{path}: this folder holds shards; load it with gs.io.load_shard")
-
-    # These import pandas, which is slow.
-    from .formats import (
-        BANNER,
-        OPENERS,
-        open_text,
-        read_edge_list,
-        read_matrix_market,
-        read_metis,
-        read_ogb,
-    )
+    from . import formats
 
     if path.is_dir():
         no_edge_list("a folder")
-        return read_ogb(path)
-    ending = (Path(path.stem) if path.suffix.lower() in OPENERS else path).suffix.lower()
+        return formats.read_tu(tu) if (tu := formats.tu_prefix(path)) else formats.read_ogb(path)
+    if path.suffix.lower() == ".zip":
+        path = _unzipped(path, space)
+    if path.suffix.lower() == ".npz":
+        no_edge_list("an archive")
+        return formats.read_npz(path)
+    if path.suffix.lower() in (".parquet", ".npy"):
+        path.stat()
+        return formats.EdgeList(path, options.columns, space)
+    ending = (Path(path.stem) if path.suffix.lower() in formats.OPENERS else path).suffix.lower()
     if ending in _PICKLES:
         raise ValueError(
             f"{path}: pickles are never loaded, because that can run code; if you trust this one, "
             "load it yourself and write numpy.savez(path, edge_index=..., x=..., y=...)"
         )
-    if ending in (*_OTHERS, ".npz"):
+    if ending in _OTHERS:
         raise ValueError(
-            f"{path}: a graph must be .npz, Matrix Market, METIS, an OGB folder or an edge list, "
-            f"but this is {ending}; unpack it, or save it as CSV"
+            f"{path}: a graph must be .npz, Matrix Market, METIS, DIMACS, an OGB or TU folder or "
+            f"an edge list, but this is a packed or foreign {ending}; unpack it, or save it as CSV"
         )
-    with open_text(path) as text:
-        if first := next((line for line in text.lines() if line.strip()), ""):
+    with formats.open_text(path, limited=True) as text:
+        if first := text.first_line():
             text.unread(first)
-        if ending in (".mtx", ".mm") or BANNER.match(first):
+        if ending in (".mtx", ".mm") or formats.BANNER.match(first):
             no_edge_list("a Matrix Market file")
-            return read_matrix_market(text)
+            return formats.read_matrix_market(text)
         if ending in (".graph", ".metis"):
             no_edge_list("a METIS file")
-            return read_metis(text)
-        return read_edge_list(text, columns, relabel)
+            return formats.read_metis(text)
+        if ending == ".gr" and first.lstrip().startswith(("c", "p")):
+            no_edge_list("a DIMACS file")
+            return formats.read_dimacs(text)
+    return formats.EdgeList(path, options.columns, space)
 
 
-def _check_columns(columns: object) -> None:
-    if columns is not None and not (
-        isinstance(columns, tuple | list)
-        and all(isinstance(c, str) or (isinstance(c, int) and c >= 0) for c in columns)
-        and len(columns) == len(set(columns)) in (2, 3)
-    ):
-        raise ValueError(
-            "columns must be two or three different names or positions from 0 (source, target, "
-            f"weight), but is {columns!r}"
-        )
+def _unzipped(path: Path, space: Workspace) -> Path:
+    path.stat()
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [
+                m
+                for m in archive.infolist()
+                if not m.is_dir()
+                and not any(part.startswith((".", "__MACOSX")) for part in Path(m.filename).parts)
+            ]
+            if len(members) == 1:
+                check_expansion(str(path), path.stat().st_size, members[0].file_size)
+                target = space.folder / f"{path.name}:{Path(members[0].filename).name}"
+                with archive.open(members[0]) as source, target.open("wb") as file:
+                    shutil.copyfileobj(source, file)
+                return target
+    except ValueError:
+        raise
+    except Exception as error:  # a damaged archive fails in many ways
+        raise ValueError(f"{path}: it cannot be unpacked ({error}); copy it again") from None
+    raise ValueError(
+        f"{path}: a .zip must hold one file, but holds {[m.filename for m in members[:8]]}; unpack "
+        "it, and name the graph's file or folder"
+    )

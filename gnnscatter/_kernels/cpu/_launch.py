@@ -1,5 +1,6 @@
 """Compiling a kernel's variants, and running one on torch's number of threads."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -38,14 +39,28 @@ def compiled(function: Callable[..., Any], *variant: object) -> Any:
     """
     function.__qualname__ = "_".join(map(str, (function.__name__, *variant, _INTRINSICS)))
     signature = (numba.int64,) * function.__code__.co_argcount
-    jit = numba.njit([signature], cache=True, nogil=True, error_model="numpy")
-    began, kernel = time.monotonic(), jit(function)
+    jit = functools.partial(numba.njit, [signature], nogil=True, error_model="numpy")
+    began = time.monotonic()
+    try:
+        kernel = jit(cache=True)(function)
+    except Exception as error:  # a damaged file fails in any way, and a real fault comes again
+        _log.info("not caching %s: %r", function.__qualname__, error)
+        _drop_cached(function)
+        kernel = jit()(function)
     if kernel.stats.cache_misses:
         _log.info("compiled %s in %.1f s", function.__qualname__, time.monotonic() - began)
     else:
         _log.debug("loaded %s from %s", function.__qualname__, kernel.stats.cache_path)
     # The entry point skips the dispatcher's type matching.
     return kernel.overloads[signature].entry_point
+
+
+def _drop_cached(function: Callable[..., Any]) -> None:
+    """So that the next process can cache it anew. There may be no cache, or a read-only one."""
+    with contextlib.suppress(OSError, RuntimeError):
+        folder = Path(numba.njit(cache=True)(function).stats.cache_path)
+        for file in folder.glob(f"*.{function.__qualname__}-*.nb[ic]"):
+            file.unlink()
 
 
 def inlined(function: Callable[..., Any], *variant: object) -> Callable[..., Any]:

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import time
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,10 +59,16 @@ def source_folder() -> Path:
 def cubin(unit: Unit, arch: str) -> bytes:
     """From the cache if it is there."""
     with contextlib.suppress(OSError):
-        code = (file := _cache_file(unit, arch)).read_bytes()
-        _log.debug("loaded %s for %s from %s", unit, arch, file)
-        return code
+        stored = (file := _cache_file(unit, arch)).read_bytes()
+        if stored == _sealed(code := stored[:-4]) and code:
+            _log.debug("loaded %s for %s from %s", unit, arch, file)
+            return code
     return build(unit, arch)[0]
+
+
+def _sealed(code: bytes) -> bytes:
+    """With a checksum, since the driver trusts a cubin that is damaged or cut short."""
+    return code + zlib.crc32(code).to_bytes(4)
 
 
 def build(unit: Unit, arch: str) -> tuple[bytes, str]:
@@ -77,7 +84,7 @@ def build(unit: Unit, arch: str) -> tuple[bytes, str]:
     with contextlib.suppress(OSError):  # a read-only home only costs time
         file.parent.mkdir(parents=True, exist_ok=True)
         draft = file.with_suffix(f".{secrets.token_hex(8)}")  # other ranks may be reading
-        draft.write_bytes(code)
+        draft.write_bytes(_sealed(code))
         draft.replace(file)
     return code, log
 

@@ -8,14 +8,16 @@ from collections.abc import Sequence
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
-from ._text import BLANKS, Text, clipped, is_blank, uncommented
+from ._fields import Fields, clipped
+from ._text import BLANKS, Text, is_blank, is_comment_among_names, uncommented
 
 Columns = Sequence[int | str]
 
 _SEPARATORS = ("\t", ";", ",", "|")
-_MAX_TITLES = 100
+MAX_TITLES = 100
+_MAX_COMMENTS = 100_000
 _MAX_ROW = 100_000  # below the csv module's limit for a field
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+-]?(\d++[.,]?\d*+|[.,]\d++)([eE][+-]?\d+)?")
 # Names are compared in lower case, with letters and digits only.
 _END = "(node|vertex)?({})(node|vertex)?(id|idx|index)?"
 _SOURCE = re.compile(_END.format("source|src|from|origin|sender"))
@@ -24,10 +26,14 @@ _WEIGHT = re.compile("w|(edge)?weight.*")
 _AMOUNT = re.compile("value|cost|dist(ance)?|length|capacity|rating|score|sign|count|strength")
 _OTHER = re.compile(
     "|unnamed.*|(e|edge|link|row|rel|relation)?(id|key|index|idx|no|nr|type|label|class)"
-    "|rel(ation)?|ts|year|.*date|(date|unix)?time(stamp|set)?|unixts|(created|updated)(at)?"
+    "|rel(ation)?|ts|.*date|(date|unix)?time(stamp|set)?|unixts|indexlevel[0-9]+"
+    "|.*(timestamp|datetime|year|month|category|label|class|type)|t|when|epoch|snapshot|timestep"
+    "|day|weekday|week|hour|period|season|kind|group|split|layer|colou?r"
+    "|(created|updated|joined|added|modified|published|since|start|end|begin|until)(at|on|time|day|ts)?"
 )
+_LABEL = re.compile("(node)?(label|class|category|community|cluster|group|department)s?")
 _UNKNOWN = re.compile("#?n/?a|nan|null|[+-]?inf", re.IGNORECASE)
-_FIX = (
+COLUMNS_FIX = (
     "name the source, target and weight by header or by position from 0, as in "
     "columns=(0, 1, 2) or --columns 0,1,2"
 )
@@ -37,6 +43,8 @@ class Layout(NamedTuple):
     separator: str
     width: int
     used: tuple[int, ...]  # source, target and, if there is one, weight
+    named: bool  # whether there is a header
+    guessed: bool  # whether the weight is one only because nothing else is
 
 
 class Head(NamedTuple):
@@ -47,17 +55,27 @@ class Head(NamedTuple):
     row: str
 
 
-def read_head(text: Text, columns: Columns | None) -> Head:
+def read_head(text: Text, columns: Columns | None, names: bool = False) -> Head:
+    """With `names` for ids, a row cannot be told from a title, so titles need a header below."""
     comments: dict[int, str] = {}
     titles: dict[int, str] = {}
     named = False
     for line in text.lines():
-        if is_blank(row := uncommented(line)):
+        if text.number > _MAX_COMMENTS:
+            raise text.error(f"the limit is {_MAX_COMMENTS:,} lines above the first edge")
+        row = uncommented(line) if len(line) > _MAX_ROW else line
+        row = checked_line(text, row).strip("\n")
+        if not names or is_comment_among_names(row, separator_of_names(row)) or not named:
+            row = uncommented(row) if not names or is_blank(uncommented(row)) else row.strip(" ")
+        if is_blank(row):
             if not is_blank(line):
-                comments[text.number] = line.strip()
+                comments[text.number] = line.strip()[:_MAX_ROW]
             continue
-        if len(row) > _MAX_ROW:
-            raise text.error(f"an edge needs a few fields, but this has {len(row):,} characters")
+        if names and not named:
+            titles[text.number], named = row, _is_header(row, columns)
+            if not named and len(titles) > MAX_TITLES:
+                break
+            continue
         fields = _split(row, _separator(row))
         ids = list(filter(None, fields))[:2]
         if columns and isinstance(columns[0], int) and columns[0] < len(fields):
@@ -66,8 +84,11 @@ def read_head(text: Text, columns: Columns | None) -> Head:
             text.unread(line)
             return Head(comments, titles, row)
         titles[text.number], named = row, _is_header(row, columns)
-        if len(titles) > _MAX_TITLES:
+        if len(titles) > MAX_TITLES:
             break
+    if titles and names and not named:  # they were rows
+        text.unread("".join(titles.get(n, "") + "\n" for n in range(min(titles), text.number + 1)))
+        return Head(comments, {}, titles[min(titles)])
     if titles and not named:
         raise _no_edge(text, titles, list(titles)[:2][-1])  # the first may be a header
     if not titles and not comments:
@@ -95,30 +116,103 @@ def find_layout(text: Text, head: Head, columns: Columns | None, konect: bool) -
             "them by a comma, a semicolon, a tab or spaces",
             line,
         )
-    used: Sequence[int] | None
-    if columns is not None:
-        used = [_position(text, column, names, width) for column in columns]
-    elif names:
-        used = _by_name([_plain(name) for name in names], fields)
-    else:
-        used = range(min(width, 3)) if width <= 3 or (konect and width == 4) else None
-    if used is None:
-        shown = clipped(", ".join(names or fields))
-        cause = f"it is ambiguous which of the {width} columns {shown} make an edge; {_FIX}"
-        raise text.error(cause, max(head.titles, default=line) if names else line)
+    used, guessed = used_by_name(
+        text, names, fields, columns, max(head.titles, default=line) if names else line, konect
+    )
     if fields == words and (len(used) == width or konect):
         separator = BLANKS  # no field may be empty, so tabs and spaces can be mixed
-    return Layout(separator, width, tuple(used))
+    return Layout(separator, width, used, bool(names), guessed)
+
+
+def layout_of_names(text: Text, head: Head, columns: Columns | None, konect: bool) -> Layout:
+    """`find_layout` for ids that may be any text."""
+    title, line = head.titles[max(head.titles)] if head.titles else None, text.number + 1
+    separator = separator_of_names(
+        head.row if title is None or separator_of_names(title) not in head.row else title
+    )
+    fields = _split(head.row, separator)
+    names = _header(text, head, fields, columns)
+    if (
+        not names
+        and len(fields) > 2
+        and not any(map(_NUMBER.fullmatch, fields))
+        and _ends_in_numbers(text, separator)
+    ):
+        names, fields = fields, _split(text.peek(), separator)
+    width = len(names or fields)
+    if width < 2:
+        raise text.error(
+            f"an edge needs a source and a target, but the row is {clipped(head.row)}", line
+        )
+    used, guessed = used_by_name(text, names, fields, columns, line, konect)
+    return Layout(separator, width, used, bool(names), guessed)
+
+
+def _ends_in_numbers(text: Text, separator: str) -> bool:
+    """Whether the row after the next does. The next is then a header, and is consumed."""
+    first = next(text.lines())
+    if any(map(_NUMBER.fullmatch, _split(text.peek(), separator)[2:])):
+        return True
+    text.unread(first)
+    return False
+
+
+def used_by_name(
+    file: Fields,
+    names: list[str],
+    fields: list[str],
+    columns: Columns | None,
+    line: int,
+    konect: bool = False,
+) -> tuple[tuple[int, ...], bool]:
+    """The columns of the source, the target and any weight; and whether the weight is a guess."""
+    width, plain = len(names or fields), list(map(plain_name, names))
+    used: Sequence[int] | None
+    if columns is not None:
+        return tuple(_position(file, column, names, width) for column in columns), False
+    if names:
+        used = _by_name(plain, fields)
+    else:
+        used = range(min(width, 3)) if width <= 3 or (konect and width == 4) else None
+    shown = clipped(", ".join(names or fields))
+    if used is None:
+        raise file.error(
+            f"it is ambiguous which of the {width} columns {shown} make an edge; {COLUMNS_FIX}",
+            line,
+        )
+    if names and _is_label_table(plain[used[0]], plain[used[1]]):
+        raise file.error(
+            f"an edge list must have two columns of nodes, but {shown} looks like a table of "
+            f"labels; pass it as node_data or --node-data, or {COLUMNS_FIX}",
+            line,
+        )
+    said = names and used[2:] and any(p.fullmatch(plain[used[2]]) for p in (_WEIGHT, _AMOUNT))
+    return tuple(used), not said
+
+
+def _is_label_table(first: str, second: str) -> bool:
+    numbered = re.fullmatch("(node|vertex|new)?(id|idx|index)", first) and second in ("target", "y")
+    return bool(numbered or (_LABEL.fullmatch(second) and not _LABEL.fullmatch(first)))
+
+
+def checked_line(text: Text, line: str) -> str:
+    if len(line) > _MAX_ROW:
+        raise text.error(
+            f"the limit for a row is {_MAX_ROW:,} characters, but this has {len(line):,}"
+        )
+    return line
 
 
 def _header(text: Text, head: Head, fields: list[str], columns: Columns | None) -> list[str]:
     """The columns' names, if any. Lines that could be broken edges are not passed over."""
     if not head.titles:  # SNAP and numpy.savetxt put the header into a comment
-        names = _names(head.comments[max(head.comments)].lstrip("#%/ ")) if head.comments else []
+        names = (
+            header_names(head.comments[max(head.comments)].lstrip("#%/ ")) if head.comments else []
+        )
         known = _names_ends(names, columns) or _is_pair(names[:2])
         return names if known and len(names) == len(fields) else []
     last = max(head.titles)
-    names = _names(head.titles[last])
+    names = header_names(head.titles[last])
     if _is_header(head.titles[last], columns):
         return names
     for line, title in reversed(head.titles.items()):
@@ -130,7 +224,7 @@ def _header(text: Text, head: Head, fields: list[str], columns: Columns | None) 
     if columns is None and len(words) == len(fields) - 1 > 1:  # as R's write.table has it
         raise text.error(
             f"this names {len(words)} columns, but the rows have {len(fields)}, of which the first "
-            f"may be row numbers; begin the line with # if it is a title, or {_FIX}",
+            f"may be row numbers; begin the line with # if it is a title, or {COLUMNS_FIX}",
             last,
         )
     return names if len(names) == len(fields) else []
@@ -175,7 +269,7 @@ def _is_pair(names: Sequence[str]) -> bool:
 
 
 def _is_header(line: str, columns: Columns | None) -> bool:
-    return _is_numbering(line) or _names_ends(_names(line), columns)
+    return _is_numbering(line) or _names_ends(header_names(line), columns)
 
 
 def _is_numbering(line: str) -> bool:
@@ -183,7 +277,7 @@ def _is_numbering(line: str) -> bool:
     return bool(re.fullmatch(r"([,;])0\1[1](\1[0-9]+)*", line))
 
 
-def _position(text: Text, column: int | str, names: list[str], width: int) -> int:
+def _position(text: Fields, column: int | str, names: list[str], width: int) -> int:
     if isinstance(column, str) and names.count(column) == 1:
         return names.index(column)
     if isinstance(column, int) and column < width:
@@ -196,7 +290,7 @@ def _position(text: Text, column: int | str, names: list[str], width: int) -> in
 def _no_edge(text: Text, titles: dict[int, str], line: int) -> ValueError:
     return text.error(
         f"node ids must be whole numbers, but the row is {clipped(titles[line])}; number the "
-        "nodes, or begin the line with # if it is no edge",
+        "nodes, pass relabel=True or --relabel, or begin the line with # if it is no edge",
         line,
     )
 
@@ -204,15 +298,23 @@ def _no_edge(text: Text, titles: dict[int, str], line: int) -> ValueError:
 def _names_ends(names: list[str], columns: Columns | None) -> bool:
     if wanted := {column for column in columns or () if isinstance(column, str)}:
         return wanted <= set(names)
-    return all(any(end.fullmatch(_plain(name)) for name in names) for end in (_SOURCE, _TARGET))
+    return all(any(end.fullmatch(plain_name(name)) for name in names) for end in (_SOURCE, _TARGET))
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
+def plain_name(name: str) -> str:
+    """Without a type, such as LDBC's and Neo4j's ":LONG"."""
+    return re.sub(
+        r"[\W_]", "", re.sub(r"(?i):(long|int|float|double|string|date\w*)$", "", name).lower()
+    )[:100]
 
 
-def _names(line: str) -> list[str]:
-    return _split(line, next((mark for mark in _SEPARATORS if mark in line), BLANKS))
+def header_names(line: str) -> list[str]:
+    return _split(line, separator_of_names(line))
+
+
+def separator_of_names(line: str) -> str:
+    outside = re.sub('"[^"]*"', "", line)
+    return next((mark for mark in _SEPARATORS if mark in outside), BLANKS)
 
 
 def _separator(row: str) -> str:

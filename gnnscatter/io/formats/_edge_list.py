@@ -1,69 +1,212 @@
-"""Edge lists, as SNAP, KONECT and spreadsheets write them."""
+"""Edge lists: as SNAP, KONECT and spreadsheets write them, in Parquet, and as one NumPy array."""
 
 from __future__ import annotations
 
 import dataclasses
 import re
 import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
+from numpy.typing import NDArray
 
-from .._data import GraphData, node_limit, with_reverses
-from ._columns import Columns, Head, find_layout, read_head
-from ._text import INT64, Text, joined, joined_edges
+from .._data import GraphData, with_reverses
+from .._database import Workspace
+from .._limits import check_memory, node_limit
+from ._columns import (
+    COLUMNS_FIX,
+    Columns,
+    Head,
+    find_layout,
+    layout_of_names,
+    read_head,
+    used_by_name,
+)
+from ._fields import INT64, Fields
+from ._parquet import Parquet
+from ._text import Text, joined, joined_edges, open_text
 
 _KONECT = re.compile(r"%\s*(sym|asym|bip)(\s+(un|pos|multi|sign|weight|dyn)\w*)?")
 _COUNT = re.compile(r"#\s*Nodes:\s*\d+\s+Edges:\s*(\d{1,20})|%\s*(\d{1,20})\s+\d+\s+\d+")
+_ROWS = 1 << 19
 
 
-def read_edge_list(text: Text, columns: Columns | None, relabel: bool) -> GraphData:
-    head = read_head(text, columns)
-    banner = _KONECT.fullmatch(next(iter(head.comments.values()), ""))
-    kind = banner[1] if banner else None
-    blocks, weights, largest, line = [], [], -1, 0
-    if head.row:
-        separator, width, used = find_layout(text, head, columns, kind is not None)
-        for table in text.tables(separator, width, used):
-            fix = "correct the line, or begin it with # if it is no edge"
-            ends = [
-                text.integers(table[column], what, 0, INT64, fix)
-                for column, what in zip(used, ("the source", "the target"), strict=False)
-            ]
-            blocks.append(ends)
+class Block(NamedTuple):
+    """Some consecutive edges. Their ends are int64, or a Series of text."""
+
+    src: Any
+    dst: Any
+    weight: NDArray | None
+
+
+class EdgeList:
+    """A file, to be read in blocks, perhaps more than once. The attributes follow the reading.
+
+    Attributes:
+        kind: KONECT's "sym", "asym" or "bip", or None.
+        doubtful: whether the first row, which was read as names, could be a header.
+        largest, place: the largest id that is a number, and where it stands.
+    """
+
+    def __init__(self, path: Path, columns: Columns | None, space: Workspace) -> None:
+        self.path, self._columns, self._space = path, columns, space
+        self.kind: str | None = None
+        self.doubtful, self.largest, self.place = False, -1, str(path)
+        self._guessed = self._bare = False  # whether the weight, and the ends, go by position only
+
+    def blocks(self, names: bool = False, least: int = 0) -> Iterator[Block]:
+        """With `names` the ids are any text, and else whole numbers from `least`."""
+        readers = {".parquet": self._parquet, ".npy": self._array}
+        count, first = 0, None
+        for file, table, used in readers.get(self.path.suffix.lower(), self._text)(names):
+            fix = "correct the line, begin it with # if it is no edge, or use relabel for names"
+            src, dst = (
+                file.names(table[c], what)
+                if names
+                else file.integers(table[c], what, least, INT64, fix)
+                for c, what in zip(used, ("the source", "the target"), strict=False)
+            )
             fix = "correct the line, or name only the source and target in columns or --columns"
-            weights += [text.reals(table[column], "the weight", fix) for column in used[2:]]
-            if (higher := np.maximum(*ends)).max() > largest:
-                largest, line = int(higher.max()), table.index[higher.argmax()]
-    edges = joined_edges(blocks)
-    del blocks
-    _compare_count(text, head, edges.shape[1])
-    weight = torch.from_numpy(joined(weights)) if weights else None
-    data = GraphData(torch.from_numpy(edges), largest + 1, weight)
-    if relabel:
-        data = _relabelled(data, kind == "bip")
-    elif largest >= (limit := node_limit(edges.shape[1])):
-        raise text.error(
-            f"ids are kept as node numbers, and the limit for {edges.shape[1]:,} edges is "
-            f"{limit:,} nodes, but an id is {largest}; pass relabel=True or --relabel to number "
-            "the nodes without gaps",
-            line,
+            weight = file.reals(table[used[2]], "the weight", fix) if used[2:] else None
+            if not count and self._guessed and weight is not None:
+                _check_no_times(file, table[used[2]])
+            if not count and self._bare and not names:
+                _check_no_labels(file, src, dst, weight)
+                first = table.index[0], src[0], dst[0], None if weight is None else weight[0]
+            if not names and (higher := np.maximum(src, dst)).max() > self.largest:
+                self.largest, self.place = (
+                    int(higher.max()),
+                    file.where(table.index[higher.argmax()]),
+                )
+            count += len(table)
+            yield Block(src, dst, weight)
+        if (
+            first
+            and first[3] == count - 1 > 1
+            and self.largest == max(first[1:3])
+            and min(first[1:3]) > 1
+        ):
+            raise file.error(
+                f"this row looks like a matrix's size, since {count - 1:,} entries follow; put "
+                '"%%MatrixMarket matrix coordinate real general" above it, or if it is an edge, '
+                + COLUMNS_FIX,
+                first[0],
+            )
+
+    def check_node_count(self, edges: int) -> None:
+        if self.largest >= (limit := node_limit(edges)):
+            raise ValueError(
+                f"{self.place}: ids are kept as node numbers, and the limit for {edges:,} edges is "
+                f"{limit:,} nodes, but an id is {self.largest}; pass relabel=True or --relabel to "
+                "number the nodes without gaps"
+            )
+
+    def _text(self, names: bool) -> Iterator[tuple[Fields, pd.DataFrame, Sequence[int]]]:
+        with open_text(self.path, limited=True) as text:
+            head, count = read_head(text, self._columns, names), 0
+            banner = _KONECT.fullmatch(next(iter(head.comments.values()), ""))
+            self.kind = banner[1] if banner else None
+            if head.row:
+                find = layout_of_names if names else find_layout
+                layout = find(text, head, self._columns, self.kind is not None)
+                self._guessed = layout.guessed and not (
+                    banner and banner[3] not in (None, "un", "dyn")
+                )
+                self._bare = not (layout.named or self._columns or banner)
+                self.doubtful = names and not layout.named
+                used, words = layout.used, layout.used[:2] if names else ()
+                for table in text.tables(layout.separator, layout.width, used[len(words) :], words):
+                    count += len(table)
+                    yield text, table, used
+            _compare_count(text, head, count)
+
+    def _parquet(self, names: bool) -> Iterator[tuple[Fields, pd.DataFrame, Sequence[int]]]:
+        file = Parquet(self.path, self._space)
+        sample = [
+            "1" if file.is_numeric(c) and "[" not in kind else "text"
+            for c, kind in enumerate(file.types)
+        ]
+        used, self._guessed = used_by_name(file, file.header, sample, self._columns, 1)
+        words = used[:2] if names else ()
+        for table in file.tables(used[len(words) :], words):
+            yield file, table, used
+
+    def _array(self, names: bool) -> Iterator[tuple[Fields, pd.DataFrame, Sequence[int]]]:
+        file, columns = Fields(self.path), self._columns
+        shape = (array := self._mapped()).shape
+        by_row = len(shape) == 2 and (columns is not None or shape[0] != 2)
+        unclear = shape == (2, 2) and not by_row and array[0, 1] != array[1, 0]
+        fits = (
+            all(isinstance(c, int) and c < shape[-1] for c in columns)
+            if columns and shape
+            else 2 in shape
         )
-    elif kind == "bip":
-        sources, targets = (edges.max(axis=1, initial=-1) + 1).tolist()
-        data = dataclasses.replace(data, num_nodes=(sources, targets))
-    return with_reverses(data, edges[0] != edges[1]) if kind == "sym" else data
+        if len(shape) != 2 or not fits or unclear or array.dtype.kind not in "iufU":
+            raise ValueError(
+                f"{self.path}: edges must be [2, E] or [E, 2], and not both, but this is "
+                f"{array.dtype} of {list(shape)}; if each row is an edge, {COLUMNS_FIX}"
+            )
+        used: Any = columns or (0, 1)
+        for start in range(0, shape[not by_row], _ROWS):
+            rows = (self._mapped() if by_row else self._mapped().T)[start : start + _ROWS]
+            native = {c: rows[:, c].astype(rows.dtype.newbyteorder("=")) for c in used}
+            yield file, pd.DataFrame(native, range(start + 1, start + 1 + len(rows))), used
+
+    def _mapped(self) -> NDArray:
+        """Anew for each block, so that the pages that were read are given back."""
+        try:
+            return np.load(self.path, "r", allow_pickle=False)
+        except Exception as error:  # NumPy parses the header as Python
+            raise ValueError(f"{self.path}: this is no intact array of numbers ({error})") from None
 
 
-def _relabelled(data: GraphData, bipartite: bool) -> GraphData:
-    if bipartite:
-        (sources, src), (targets, dst) = (e.unique(return_inverse=True) for e in data.edge_index)
-        edges, counts = torch.stack([src, dst]), (len(sources), len(targets))
-        return GraphData(
-            edges, counts, data.edge_weight, original_ids=targets, src_original_ids=sources
+def read_edge_list(edges: EdgeList) -> GraphData:
+    """With the file's ids as the node numbers."""
+    ends, weights, count = [], [], 0
+    for src, dst, weight in edges.blocks():
+        ends.append((src, dst))
+        weights += [] if weight is None else [weight]
+        count += len(src)
+        check_memory(str(edges.path), "the rows up to here", 24 * count)  # for joining them
+    edges.check_node_count(count)
+    index = joined_edges(ends)
+    data = GraphData(
+        torch.from_numpy(index),
+        edges.largest + 1,
+        torch.from_numpy(joined(weights)) if weights else None,
+    )
+    if edges.kind == "bip":
+        sources, targets = (index.max(axis=1, initial=-1) + 1).tolist()
+        return dataclasses.replace(data, num_nodes=(sources, targets))
+    return with_reverses(data, index[0] != index[1]) if edges.kind == "sym" else data
+
+
+def _check_no_times(file: Fields, fields: pd.Series) -> None:
+    """For a column that nothing names a weight."""
+    values = pd.to_numeric(fields, errors="coerce").to_numpy(np.float64)
+    whole, middle = (values == np.floor(values)).all(), np.median(values)
+    days = (values // 10_000 >= 1900) & (values // 10_000 <= 2100) & (values % 10_000 <= 1231)
+    fix = f"if it is a time, leave it out, and else name it: {COLUMNS_FIX}"
+    if middle >= 1e8 or (whole and days.all()):
+        cause = f"a number such as {fields.iloc[0]} is more likely a time than a weight"
+        raise file.error(f"{cause}; {fix}", fields.index[0])
+    if whole and values.min() >= 1900 and values.max() <= 2100:
+        warnings.warn(f"{file.path}: the weights all look like years; {fix}", stacklevel=1)
+
+
+def _check_no_labels(file: Fields, src: NDArray, dst: NDArray, weight: Any) -> None:
+    """Only a warning: a tree that is given by each node's parent may look the same."""
+    in_turn = weight is None and len(src) >= 32 and (np.diff(src) == 1).all()
+    if in_turn and 1 < len(np.unique(dst)) <= len(src) // 8 and dst.max() < len(src) // 8:
+        warnings.warn(
+            f"{file.path}: each node has one row and a small number, as in a table of labels, but "
+            f"it is read as edges; if that is right, {COLUMNS_FIX}",
+            stacklevel=1,
         )
-    ids, edges = data.edge_index.unique(return_inverse=True)
-    return GraphData(edges, len(ids), data.edge_weight, original_ids=ids)
 
 
 def _compare_count(text: Text, head: Head, edges: int) -> None:
@@ -73,5 +216,5 @@ def _compare_count(text: Text, head: Head, edges: int) -> None:
             warnings.warn(
                 f"{text.where(line)}: the comment states {stated:,} edges, but the file has "
                 f"{edges:,}; it may be cut short",
-                stacklevel=5,
+                stacklevel=7,
             )

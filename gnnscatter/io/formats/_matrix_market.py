@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._data import GraphData, check_size, lacks_reverse, with_reverses
-from ._text import BLANKS, Text, clipped, float_dtype, joined, joined_edges, read_counts
+from .._data import GraphData, lacks_reverse, with_reverses
+from .._limits import check_memory, check_size
+from ._fields import clipped, float_dtype
+from ._text import BLANKS, Text, joined, joined_edges, read_counts
 
 BANNER = re.compile(r"\s*%%?\s*MatrixMarket\s+(?=matrix|vector)", re.IGNORECASE)
 _WORDS = {
@@ -32,6 +34,8 @@ def read_matrix_market(text: Text) -> GraphData:
     entries = rows * (rows + (-1 if skew else 1)) // 2 if mirrored else rows * columns
     entries, size_line = stated[0] if stated else entries, text.number
     check_size(text.where(), max(rows, columns), entries * (1 + mirrored))
+
+    check_memory(text.where(), f"reading {entries:,} entries", 48 * entries)
 
     width = 1 if dense else 2 if field == "pattern" else 3
     blocks, values, lines, found = [], [], [], 0
@@ -79,7 +83,8 @@ def _read_banner(text: Text) -> list[str]:
     if not match or len(words := line[match.end() :].lower().split()) != len(_WORDS):
         raise text.error(
             'a Matrix Market file must begin like "%%MatrixMarket matrix coordinate real general", '
-            f"but begins with {clipped(line)}; end the name of an edge list in .txt"
+            f'but begins with {clipped(line)}; put that line above the size, with "pattern" for '
+            '"real" if there are no values'
         )
     for word, (name, choices) in zip(words, _WORDS.items(), strict=True):
         if word not in choices:

@@ -8,16 +8,20 @@ import numpy as np
 import pandas as pd
 import torch
 
-from .._data import GraphData, check_size, lacks_reverse
-from ._text import COMMENTS, Text, float_dtype, joined, joined_edges, read_counts, uncommented
+from .._data import GraphData, lacks_reverse
+from .._limits import check_memory, check_size
+from ._fields import float_dtype
+from ._text import COMMENTS, Text, joined, joined_edges, read_counts, uncommented
 
 _FORMATS = (0, 1, 10, 11, 100, 101, 110, 111)
+_MOST_SURPLUS = 1 << 20  # up to here, reading on gives the better error
 
 
 def read_metis(text: Text) -> GraphData:
     nodes, pairs, *options = read_counts(text, ("nodes", "edges", "fmt", "ncon"), 2)
     fmt, constraints, size_line = *[*options, 0, 0][:2], text.number
     check_size(text.where(), nodes, 2 * pairs)
+    check_memory(text.where(), f"reading {pairs:,} edges", 112 * pairs)
     if fmt not in _FORMATS or constraints >= 2**31:
         raise text.error(
             f"fmt must be up to three digits 0 or 1, and ncon a count of node weights, but they "
@@ -25,7 +29,7 @@ def read_metis(text: Text) -> GraphData:
         )
     # A line begins with the node's size and weights, which a graph has no place for.
     skipped, step = fmt // 100 + fmt // 10 % 10 * max(constraints, 1), 1 + fmt % 10
-    blocks, weights, node_lines, found = [], [], [], 0
+    blocks, weights, node_lines, found, listed_so_far = [], [], [], 0, 0
     for first, block in text.blocks():
         rows = {
             number: (uncommented(line) if "%" in line or "#" in line else line).split()
@@ -57,6 +61,10 @@ def read_metis(text: Text) -> GraphData:
             weights.append(text.reals(fields.iloc[1::2], "an edge's weight"))
         node_lines.append(lines)
         found += len(lines)
+        if (listed_so_far := listed_so_far + len(targets)) > 2 * pairs + _MOST_SURPLUS:
+            raise text.error(
+                f"{pairs:,} edges are declared, but the file lists far more", size_line
+            )
 
     edges = joined_edges(blocks)
     count, loops = edges.shape[1], int((edges[0] == edges[1]).sum())

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from .._data import SPLITS, GraphData, check_memory, check_size
+from .._data import SPLITS, GraphData
+from .._limits import check_size
+from ._fields import INT64, float_dtype
 from ._npz import from_arrays, load_arrays
-from ._text import INT64, Text, float_dtype, open_text
+from ._text import Convert, Text, read_numbers, real_numbers, whole_numbers
 
-_Convert = Callable[[Text, pd.Series], NDArray]
+_COUNT = whole_numbers("the count", 0, INT64)
 
 
 def read_ogb(folder: Path) -> GraphData:
@@ -35,7 +36,7 @@ def read_ogb(folder: Path) -> GraphData:
         )
     for split, name in zip(SPLITS, ("train", "valid", "test"), strict=True):
         if schemes and (path := _find(schemes[0], name)):
-            arrays[split] = _table(path, _nodes(int(arrays["num_nodes"])), np.int64, 1)[:, 0]
+            arrays[split] = read_numbers(path, _nodes(int(arrays["num_nodes"])), np.int64, 1)[:, 0]
     return from_arrays(str(raw), arrays)
 
 
@@ -44,22 +45,24 @@ def _read_text(raw: Path) -> dict[str, NDArray]:
     if edge_file is None or node_list is None:
         raise ValueError(
             f"{raw}: a folder must be an OGB dataset, with edge.csv.gz and num-node-list.csv.gz or "
-            "with data.npz, but this one is not; name a graph file"
+            "with data.npz, or a TU dataset, but this one is not; name a graph file"
         )
-    nodes, edges = _single(node_list, _table(node_list, _count, np.int64, 1)), None
+    nodes, edges = _single(node_list, read_numbers(node_list, _COUNT, np.int64, 1)), None
     if edge_list := _find(raw, "num-edge-list"):
-        edges = _single(edge_list, _table(edge_list, _count, np.int64, 1))
+        edges = _single(edge_list, read_numbers(edge_list, _COUNT, np.int64, 1))
         check_size(f"{edge_list}, line 1", 0, edges)
     per_node = _find(raw, "node-feat") or _find(raw, "node-label")
     check_size(f"{node_list}, line 1", nodes, edges or 0, per_node is not None)
-    edge_index = _table(edge_file, _nodes(nodes), np.int64, 2, edges).T
+    edge_index = read_numbers(edge_file, _nodes(nodes), np.int64, 2, edges).T
     arrays = {"edge_index": edge_index, "num_nodes": np.array(nodes)}
     if path := _find(raw, "node-feat"):
-        arrays["x"] = _table(path, _real, float_dtype(), None, nodes)
+        arrays["x"] = read_numbers(path, real_numbers, float_dtype(), None, nodes)
     if path := _find(raw, "node-label"):
-        arrays["y"] = _table(path, _label, np.float64, None, nodes)
+        arrays["y"] = read_numbers(path, _label, np.float64, None, nodes)
     if path := _find(raw, "edge_weight"):
-        arrays["edge_weight"] = _table(path, _real, float_dtype(), 1, edge_index.shape[1])[:, 0]
+        arrays["edge_weight"] = read_numbers(
+            path, real_numbers, float_dtype(), 1, edge_index.shape[1]
+        )[:, 0]
     return arrays
 
 
@@ -90,39 +93,8 @@ def _single(path: Path, counts: NDArray) -> int:
     return int(counts.item())
 
 
-def _table(
-    path: Path, convert: _Convert, dtype: type, width: int | None, rows: int | None = None
-) -> NDArray:
-    """A file of numbers without a header. `width` and `rows` are what it must have, if known."""
-    with open_text(path) as text:
-        if first := next(text.lines(), ""):
-            text.unread(first)
-        width = width or first.rstrip(", \n").count(",") + 1
-        check_memory(text.where(), f"{rows} rows", (rows or 0) * width * np.dtype(dtype).itemsize)
-        blocks = [
-            np.stack([convert(text, table[column]) for column in range(width)], axis=1)
-            for table in text.tables(",", width, range(width))
-        ]
-        array = np.concatenate([np.empty((0, width), dtype), *blocks])
-        if rows is not None and len(array) != rows:
-            raise text.error(
-                f"the dataset's counts call for {rows:,} rows, but the file ends after "
-                f"{len(array):,}; copy the dataset again, and write a missing label as nan"
-            )
-    return array
-
-
-def _count(text: Text, fields: pd.Series) -> NDArray:
-    return text.integers(fields, "the count", 0, INT64, "correct the line")
-
-
-def _nodes(count: int) -> _Convert:
-    fix = "count from 0, and check num-node-list"
-    return lambda text, fields: text.integers(fields, "a node", 0, count - 1, fix)
-
-
-def _real(text: Text, fields: pd.Series) -> NDArray:
-    return text.reals(fields, f"field {fields.name + 1}")
+def _nodes(count: int) -> Convert:
+    return whole_numbers("a node", 0, count - 1, "count from 0, and check num-node-list")
 
 
 def _label(text: Text, fields: pd.Series) -> NDArray:

@@ -15,21 +15,22 @@ from typing import IO, Any
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import NDArray
 
-from .._data import check_memory
+from .._limits import check_expansion, check_memory
+from ._fields import Fields, clipped
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 COMMENTS = ("#", "%", "//")
 BLANKS = r"\s+"
-INT64 = 2**63 - 1
 MAX_LINE = 2**28
 _BLOCK = 2**22
+_MOST_EMPTY = 100_000  # lines above the first
 # A spreadsheet's failed cell, such as #N/A or #DIV/0!, begins no comment.
 _HASH = r"#(?!N/A|[A-Z/0]+[!?])"
-_COMMENT = re.compile(rf'^"?({_HASH}|%|//).*|\s({_HASH}|%\s|//)[^"]*$')
-_GROUPED = r"[+-]?[1-9]\d{0,2},\d{3}"
+_COMMENT = re.compile(rf'"?({_HASH}|%|//)')
+_TRAILING = re.compile(rf"\s({_HASH}|%\s|//)")
+_AMONG_NAMES = re.compile(r"(?m)^ *+(#|%|//)(\s|$)")  # "#tag" is a name
 _COUNT = re.compile("[0-9]{1,40}")
 
 
@@ -39,107 +40,100 @@ def is_blank(line: str) -> bool:
 
 
 def uncommented(line: str) -> str:
-    return _COMMENT.sub("", line.lstrip(" ")).rstrip()
+    if _COMMENT.match(line := line.lstrip(" ")):
+        return ""
+    comment = _TRAILING.search(line, line.rfind('"') + 1)
+    return (line[: comment.start()] if comment else line).rstrip()
 
 
-def clipped(value: object) -> str:
-    text = str(value).strip()
-    return repr(text if len(text) <= 60 else text[:57] + "...")
+def is_comment_among_names(line: str, separator: str) -> bool:
+    marked = line.lstrip(" ").startswith(COMMENTS)
+    return marked and bool(
+        _AMONG_NAMES.match(line) or not re.search(separator.replace("|", "[|]"), line.strip())
+    )
 
 
-class Text:
-    """An open file, read first by lines and then by blocks. `number` is the last line read."""
+class Text(Fields):
+    """An open file, read first by lines and then by blocks.
 
-    def __init__(self, path: Path, stream: IO[str]) -> None:
-        self.path, self.number = path, 0
-        self._stream, self._unread, self._kept = stream, "", 0
-        self._decimal_comma = False
+    Attributes:
+        skipped: a pattern for what is cut out of each line as it is read.
+    """
 
-    def where(self, line: int | None = None) -> str:
-        return f"{self.path}, line {max(self.number, 1) if line is None else line}"
+    unit = "line"
 
-    def error(self, cause: str, line: int | None = None) -> ValueError:
-        return ValueError(f"{self.where(line)}: {cause}")
+    def __init__(self, path: Path, stream: IO[str], packed: IO[bytes] | None) -> None:
+        """`packed` is the compressed file, if its expansion is limited."""
+        super().__init__(path)
+        self._stream, self._packed, self._unread, self._size = stream, packed, "", 0
+        self.skipped: re.Pattern | None = None
+
+    def first_line(self) -> str:
+        """That is not empty."""
+        for line in self.lines():
+            if line.strip():
+                return line
+            if self.number > _MOST_EMPTY:
+                raise self.error(f"the limit is {_MOST_EMPTY:,} empty lines at the start")
+        return ""
 
     def lines(self) -> Iterator[str]:
         while line := self._read(0):
             yield line
 
-    def unread(self, line: str) -> None:
-        self._unread, self.number = line, self.number - 1
+    def unread(self, lines: str) -> None:
+        self._unread, self.number = lines + self._unread, self.number - lines.count("\n")
+
+    def peek(self) -> str:
+        self.unread(line := self._read(0))
+        return line
 
     def blocks(self) -> Iterator[tuple[int, str]]:
         """The rest of the file, as whole lines and the number of the first."""
         while block := self._read(_BLOCK):
             yield self.number - block.count("\n") + 1, block
 
-    def tables(self, separator: str, width: int, used: Sequence[int]) -> Iterator[pd.DataFrame]:
+    def tables(
+        self, separator: str, width: int, used: Sequence[int], words: Sequence[int] = ()
+    ) -> Iterator[pd.DataFrame]:
         """The rest of the file as rows, indexed by line, without comments and empty rows.
 
-        The `used` columns hold numbers, or else the fields' text for `integers` and `reals`.
+        The `used` columns hold numbers, or else the fields' text for `integers` and `reals`. The
+        columns `words` hold text, which may begin like a comment.
         """
+        as_text = dict.fromkeys(words, str) or None
         for first, block in self.blocks():
-            table = None
-            if not any(mark in block for mark in COMMENTS):
+            lines = range(first, self.number + 1)
+            table, marked = None, any(mark in block for mark in COMMENTS)
+            if not marked and len(lines) * width <= 2 * len(block):
                 with contextlib.suppress(ValueError):
-                    table = self._parse(block, separator, width, range(first, self.number + 1))
-            if table is None or any(table[column].dtype.kind not in "if" for column in used):
-                end = "" if separator == BLANKS else separator + " "
-                lines = enumerate(map(uncommented, block.split("\n")), first)
-                rows = {
-                    number: line.rstrip(end) + "\n"
-                    for number, line in lines
-                    if not is_blank(line) or (width == 1 and line == '""')  # a lone empty field
-                }
-                table = self._parse("".join(rows.values()), separator, width, list(rows), str)
-            self._kept += 8 * len(table) * len(used)
-            check_memory(self.where(), "the rows up to here", self._kept)
+                    table = self._parse(block, separator, width, lines, as_text)
+            if table is None or not _is_clean(table, used, words):
+                rows = _rows(block, first, separator, width, bool(words), marked)
+                if len(rows) * width > 8 * len(block) + (1 << 20):  # each would be filled up
+                    raise self.error(
+                        f"the header has {width:,} columns, but the rows have far fewer", first
+                    )
+                given = "".join(rows.values()), separator, width, list(rows)
+                table = self._parse(*given, as_text) if words else None
+                if table is None or not _is_clean(table, used, ()):
+                    table = self._parse(*given, str)
             if len(table):
                 yield table
 
-    def integers(self, fields: pd.Series, what: str, low: int, high: int, fix: str) -> NDArray:
-        """`fields` as int64, all from `low` to `high` inclusive. "7.0" and "7e0" are 7."""
-        values = pd.to_numeric(fields, errors="coerce").to_numpy()
-        rule = (
-            f"{what} must be a whole number from {low} to {'2^63 - 1' if high == INT64 else high}"
-        )
-        if values.dtype.kind == "f":
-            self.require(fields, np.floor(values) == values, rule, fix)
-        self.require(fields, (values >= low) & (values <= high), rule, fix)
-        if values.dtype.kind == "f":
-            rounded = f"{what} must be less than 2^53 in a column that has decimals"
-            self.require(fields, values < 2**53, rounded, "write the column with digits only")
-        return values.astype(np.int64)
-
-    def reals(self, fields: pd.Series, what: str, fix: str = "correct the line") -> NDArray:
-        """`fields` as finite numbers of torch's default dtype."""
-        numeric = fields.dtype.kind in "if"
-        text = fields if numeric else fields.str.replace("\N{MINUS SIGN}", "-")
-        if not numeric and (commas := text.str.contains(",")).any():
-            rule = f"{what} must have one kind of decimal mark, and no thousands separator"
-            plainly = "write all numbers like 1234.5"
-            self.require(fields, ~fields.str.contains(".", regex=False), rule, plainly)
-            self._decimal_comma |= not text[commas].str.strip().str.fullmatch(_GROUPED).all()
-            rule = f"{what} must show whether its comma marks decimals or thousands"
-            self.require(fields, ~commas | self._decimal_comma, rule, plainly)
-            text = text.str.replace(",", ".")
-        with np.errstate(over="ignore"):
-            values = pd.to_numeric(text, errors="coerce").to_numpy().astype(float_dtype())
-        rule = f"{what} must be a finite {values.dtype} number"
-        self.require(fields, np.isfinite(values), rule, fix)
-        return values
-
-    def require(self, fields: pd.Series, good: Any, rule: str, fix: str) -> None:
-        if not good.all():
-            place = int(np.argmin(good))
-            value = fields.iloc[place]
-            found = clipped(value) if str(value).strip() else "missing"
-            raise self.error(f"{rule}, but is {found}; {fix}", fields.index[place])
-
     def _read(self, size: int) -> str:
+        if self._unread and not size:
+            line, _, self._unread = self._unread.partition("\n")
+            self.number += 1
+            return (self.skipped.sub("", line) if self.skipped else line) + "\n"
         start = self._unread + self._stream.read(size)
-        end = "" if self._unread and not size else self._stream.readline(MAX_LINE)
+        end = self._rest_of_line()
         text, self._unread = start + end, ""
+        self._size += len(text)
+        if self._packed is not None:
+            check_expansion(self.where(), self._packed.tell(), self._size)
+        if self.skipped is not None:
+            text = self.skipped.sub("", text) or "\n" * bool(text)
         if "\0" in text:
             raise self.error(
                 "a graph in this format must be UTF-8 text, but this is binary or UTF-16; save it "
@@ -153,13 +147,27 @@ class Text:
             raise self.error(f"the limit for a line is {MAX_LINE:,} characters; this is longer")
         return text
 
+    def _rest_of_line(self) -> str:
+        """In pieces, so that an endless one is noticed early."""
+        pieces = [self._stream.readline(min(MAX_LINE, 1 << 22))]
+        while (
+            pieces[-1]
+            and not pieces[-1].endswith("\n")
+            and (size := sum(map(len, pieces))) < MAX_LINE
+        ):
+            if self._packed is not None:
+                check_expansion(self.where(), self._packed.tell(), self._size + size)
+            check_memory(self.where(), "this line", 64 * size * (size >= 1 << 22))
+            pieces.append(self._stream.readline(min(MAX_LINE - size, 1 << 22)))
+        return "".join(pieces)
+
     def _parse(
         self,
         block: str,
         separator: str,
         width: int,
         lines: Sequence[int],
-        dtype: type | None = None,
+        dtype: Any = None,
     ) -> pd.DataFrame:
         # pandas checks the length of every row but the first, so the first is ours.
         model = (" " if separator == BLANKS else separator).join("0" * width) + "\n"
@@ -191,11 +199,37 @@ class Text:
         return table.set_axis(lines)
 
 
+def _is_clean(table: pd.DataFrame, used: Sequence[int], words: Sequence[int]) -> bool:
+    kinds = table.dtypes.to_numpy()
+    numeric = all(kinds[column].kind in "if" for column in used)
+    return numeric and (
+        bool(used) or not words or not (table[words[0]].str.strip(" \t\xa0\x1a") == "").any()
+    )
+
+
+def _rows(
+    block: str, first: int, separator: str, width: int, names: bool, marked: bool
+) -> dict[int, str]:
+    """By line, those that are neither empty nor comments."""
+    rows, end = {}, "" if separator == BLANKS else separator + " "
+    for number, line in enumerate(block.split("\n"), first):
+        if not line or (marked and names and is_comment_among_names(line, separator)):
+            continue
+        line = uncommented(line) if marked and not names else line.lstrip(" ").rstrip()
+        if not is_blank(line) or (width == 1 and line == '""'):  # a lone empty field
+            rows[number] = line.rstrip(end) + "\n"
+    return rows
+
+
 @contextlib.contextmanager
-def open_text(path: Path) -> Iterator[Text]:
-    opener = OPENERS.get(path.suffix.lower(), open)
-    with opener(path, "rt", encoding="utf-8-sig", errors="replace") as stream:
-        text = Text(path, stream)
+def open_text(path: Path, limited: bool = False) -> Iterator[Text]:
+    """With `limited`, a compressed file may expand only as far as a real table does."""
+    opener = OPENERS.get(path.suffix.lower())
+    with (
+        path.open("rb") as raw,
+        io.TextIOWrapper(opener(raw) if opener else raw, "utf-8-sig", "replace") as stream,
+    ):
+        text = Text(path, stream, raw if opener and limited else None)
         try:
             yield text
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
@@ -205,16 +239,53 @@ def open_text(path: Path) -> Iterator[Text]:
             ) from None
 
 
-def float_dtype() -> type:
-    return np.float64 if torch.get_default_dtype() is torch.float64 else np.float32
-
-
 def joined(blocks: Sequence[NDArray], dtype: type = np.int64) -> NDArray:
     return np.concatenate(blocks) if blocks else np.empty(0, dtype)
 
 
 def joined_edges(blocks: Sequence[Sequence[NDArray]]) -> NDArray[np.int64]:
     return np.concatenate([np.empty((2, 0), np.int64), *blocks], axis=1)
+
+
+Convert = Callable[[Text, pd.Series], NDArray]
+
+
+def whole_numbers(what: str, low: int, high: int, fix: str = "correct the line") -> Convert:
+    return lambda text, fields: text.integers(fields, what, low, high, fix)
+
+
+def real_numbers(text: Text, fields: pd.Series) -> NDArray:
+    return text.reals(fields, f"field {fields.name + 1}")
+
+
+def read_numbers(
+    path: Path, convert: Convert, dtype: type, width: int | None, rows: int | None = None
+) -> NDArray:
+    """A file of numbers without a header. `width` and `rows` are what it must have, if known."""
+    with open_text(path, limited=rows is None) as text:
+        if first := next(text.lines(), ""):
+            text.unread(first)
+        width = width or first.rstrip(", \n").count(",") + 1
+        row_bytes, blocks, found = (
+            width * np.dtype(dtype).itemsize,
+            [np.empty((0, width), dtype)],
+            0,
+        )
+        check_memory(text.where(), f"{rows} rows", 2 * (rows or 0) * row_bytes)
+        for table in text.tables(",", width, range(width)):
+            blocks.append(np.stack([convert(text, table[c]) for c in range(width)], axis=1))
+            check_memory(
+                text.where(), "the rows up to here", (found := found + len(table)) * row_bytes
+            )
+            if rows is not None and found > rows:
+                break
+        if rows is not None and found != rows:
+            raise text.error(
+                f"the dataset's counts call for {rows:,} rows, but the file ends after "
+                f"{found:,}{' or more' * (found > rows)}; copy the dataset again, and write a "
+                "missing label as nan"
+            )
+    return np.concatenate(blocks)
 
 
 def read_counts(text: Text, names: Sequence[str], required: int) -> list[int]:

@@ -2,6 +2,16 @@
 
 from ._load import Shard, load_shard
 from ._manifest import is_sharded, sync
-from ._write import ShardSummary, write_shards
+from ._write import ShardSummary, as_stored, check_target, write_shards, write_stored
 
-__all__ = ["Shard", "ShardSummary", "is_sharded", "load_shard", "sync", "write_shards"]
+__all__ = [
+    "Shard",
+    "ShardSummary",
+    "as_stored",
+    "check_target",
+    "is_sharded",
+    "load_shard",
+    "sync",
+    "write_shards",
+    "write_stored",
+]

@@ -12,14 +12,16 @@ import hashlib
 import json
 import os
 import re
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-FORMAT, VERSION = "gnnscatter-shards", 1
+from .._disk import Array, spans
+
+FORMAT, VERSION = "gnnscatter-shards", 2
 MANIFEST = "shards.json"
 _PENDING = "shards.pending"
 _PART = re.compile(r"part-\d{5,}-([0-9a-f]{16})\.npz")
@@ -40,9 +42,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         )
     if (manifest := _ours(path)) is None:
         raise ValueError(f"{path}: this is no intact manifest of shards; {_AGAIN}")
-    if manifest.get("version") != VERSION:
+    if manifest.get("version") not in range(1, VERSION + 1):
         raise ValueError(
-            f"{path}: this release reads version {VERSION} of the shard format, but the folder has "
+            f"{path}: this release reads the shard format up to version {VERSION}, but this has "
             f"version {manifest.get('version')!r}; upgrade gnnscatter, or partition the graph again"
         )
     return manifest
@@ -73,7 +75,7 @@ def check_writable(folder: Path) -> None:
 
 
 def replace_contents(
-    folder: Path, facts: Mapping[str, object], parts: Iterable[Mapping[str, NDArray]]
+    folder: Path, facts: Mapping[str, object], parts: Iterable[Mapping[str, Array]]
 ) -> None:
     """At every moment the folder loads as the old shards, as the new ones, or not at all."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -81,7 +83,7 @@ def replace_contents(
         before, names = set(folder.iterdir()), []
         try:
             for rank, arrays in enumerate(parts):
-                pending = _write(folder, lambda file, arrays=arrays: np.savez(file, **arrays))
+                pending = _write(folder, lambda file, arrays=arrays: _archive(file, arrays))
                 names.append(f"part-{rank:05}-{_digest(pending)}.npz")
                 pending.replace(folder / names[-1])
             manifest = {"format": FORMAT, "version": VERSION, **facts, "parts": names}
@@ -120,6 +122,18 @@ def _write(folder: Path, fill: Callable[..., object]) -> Path:
         fill(file)
     sync(folder / _PENDING)
     return folder / _PENDING
+
+
+def _archive(file: Any, arrays: Mapping[str, Array]) -> None:
+    """What `numpy.savez` writes, a block at a time."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            kind = np.lib.format.dtype_to_descr(array.dtype)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                header = {"descr": kind, "fortran_order": False, "shape": array.shape}
+                np.lib.format.write_array_header_1_0(member, header)
+                for span in spans(array):
+                    member.write(array[span].tobytes())
 
 
 def sync(path: Path) -> None:

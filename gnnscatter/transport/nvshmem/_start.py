@@ -4,10 +4,9 @@ import contextlib
 import ctypes
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 
-from ..._control import NAP_SECONDS, Group, name_ranks
+from ..._control import NAP_SECONDS, Group, RunningClock, name_ranks
 from ...errors import RankFailure
 from .._interface import Unavailable
 
@@ -111,7 +110,8 @@ def _await_start(group: Group, thread: threading.Thread, outcome: list[str | Non
     The ranks compare states again and again, since one whose thread hangs must hear of a failure.
     """
     connections = group.connections
-    deadline = time.monotonic() + connections.timeout
+    clock = RunningClock()
+    deadline = clock() + connections.timeout
     while True:
         thread.join(NAP_SECONDS)
         states = group.all_gather_json(list(outcome))
@@ -120,7 +120,7 @@ def _await_start(group: Group, thread: threading.Thread, outcome: list[str | Non
         late = [rank for rank, ended in zip(group.ranks, states, strict=True) if not ended]
         if not late:
             return
-        if time.monotonic() > deadline:
+        if clock() > deadline:
             connections.fail(
                 RankFailure(
                     f"{name_ranks(late)} did not finish starting NVSHMEM within "

@@ -3,10 +3,9 @@
 import contextlib
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 
-from ..._control import Group
+from ..._control import Group, RunningClock
 
 # Beyond the job's timeout, so that a wait that can raise an exception gets to do so first.
 _GRACE_SECONDS = 5.0
@@ -38,8 +37,9 @@ class Watchdog:
 
     def _watch(self) -> None:
         connections, since = self._group.connections, dict[tuple[object, str], float]()
+        clock = RunningClock()
         while not self._stop.wait(_LOOK_SECONDS):
-            now = time.monotonic()
+            now = clock()
             waits = filter(None, (self._on_host, self.on_device()))
             since = {wait: since.get(wait, now) for wait in waits}
             for (_, what), began in since.items():

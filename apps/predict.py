@@ -1,0 +1,71 @@
+"""`gnnscatter predict`: apply the model that `train --checkpoint` saved, at any rank count."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import gnnscatter as gs
+
+from ._classifier import Classifier
+from ._dataset import load_nodes
+from ._files import add_file_options
+from ._job import add_job_arguments, launch
+from ._outputs import add_output_options, check_outputs, write_outputs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="a graph file, or a folder that `gnnscatter partition` wrote")
+    parser.add_argument("--checkpoint", type=Path, metavar="DIR", required=True, help="of `train`")
+    add_output_options(parser)
+    add_file_options(parser)
+    add_job_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if not args.predictions and not args.embeddings:
+        raise ValueError("predict has nothing to write; pass --predictions or --embeddings")
+    check_outputs(args)
+    launch(_predict, args, args.ranks)
+
+
+def _predict(mesh: gs.Mesh, args: argparse.Namespace) -> None:
+    saved = gs.load(args.checkpoint, {"settings": None, "model": None})
+    settings, weights = saved["settings"], saved["model"]
+    args = _as_trained(args, settings)
+    nodes, trained_on = load_nodes(args, labelled=False), settings.get("features")
+    x = nodes.x
+    if trained_on and nodes.feature_names and list(nodes.feature_names) != trained_on:
+        if sorted(nodes.feature_names) != sorted(trained_on) or x.shape[1] != len(trained_on):
+            raise ValueError(
+                f"the model takes the features {trained_on}, but {args.file} has "
+                f"{list(nodes.feature_names)}; partition it with those as --feature-columns"
+            )
+        x = x[:, [nodes.feature_names.index(name) for name in trained_on]]
+    widths = _widths(weights, settings["--layers"])
+    if x.shape[1] != widths[0]:
+        raise ValueError(f"the model takes {widths[0]} features, but the nodes have {x.shape[1]}")
+    model = Classifier(args.model, widths, 0.0)
+    model.load_state_dict(weights)
+    write_outputs(mesh, args, model.to(mesh.device), nodes._replace(x=x), settings.get("labels"))
+
+
+def _as_trained(args: argparse.Namespace, settings: dict[str, Any]) -> argparse.Namespace:
+    """The file is read as the one that the model was trained on."""
+    given = {"model": settings.get("--model", "gcn"), "raw_features": settings["--raw-features"]}
+    if not gs.io.is_sharded(args.file):
+        given["undirected"] = args.undirected or settings.get("--undirected", False)
+        if args.node_data and not args.node_data.lower().endswith(".npz"):
+            given["feature_columns"] = args.feature_columns or settings.get("features")
+    return argparse.Namespace(**vars(args) | given)
+
+
+def _widths(weights: dict[str, Any], layers: int) -> list[int]:
+    shapes = [
+        next(
+            t.shape
+            for name, t in weights.items()
+            if name.startswith(f"layers.{depth}.lin") and t.dim() == 2
+        )
+        for depth in range(layers)
+    ]
+    return [shapes[0][1], *(shape[0] for shape in shapes)]

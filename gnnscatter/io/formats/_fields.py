@@ -1,0 +1,96 @@
+"""Turning a table's fields into numbers and names, with the place of the first that is wrong."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+
+INT64 = 2**63 - 1
+MAX_ID_BYTES = 1024
+_GROUPED = r"[+-]?[1-9]\d{0,2},\d{3}"
+# What a spreadsheet leaves of a long number, or of a failed cell.
+_SPOILED = r"[+-]?\d\.\d+[eE]\+\d+|#N/A|#[A-Z/0]+[!?]"
+
+
+def clipped(value: object) -> str:
+    text = str(value).strip()
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def float_dtype() -> type:
+    return np.float64 if torch.get_default_dtype() is torch.float64 else np.float32
+
+
+class Fields:
+    """A file whose rows come as data frames, indexed by their `unit`. `number` is the last read."""
+
+    unit = "row"
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.number, self._decimal_comma = path, 0, False
+
+    def where(self, line: int | None = None) -> str:
+        return f"{self.path}, {self.unit} {max(self.number, 1) if line is None else line}"
+
+    def error(self, cause: str, line: int | None = None) -> ValueError:
+        return ValueError(f"{self.where(line)}: {cause}")
+
+    def names(self, fields: pd.Series, what: str) -> pd.Series:
+        """`fields` as ids that may be any text."""
+        text = fields.astype(str).str.strip()
+        self.require(fields, text != "", f"{what} must be given", "correct it")
+        everything = "\n".join(text)
+        if "\ufffd" in everything:  # different names could have become one
+            good = ~text.str.contains("\ufffd")
+            self.require(fields, good, f"{what} must be UTF-8", 'save the file as "CSV UTF-8"')
+        if "+" in everything or "#" in everything:
+            rule = f"{what} must not be rounded or an error of a spreadsheet"
+            self.require(fields, ~text.str.fullmatch(_SPOILED), rule, "format the column as text")
+        if len(text) and max(map(len, text)) > MAX_ID_BYTES // 4:
+            short = text.str.encode("utf-8").map(len) <= MAX_ID_BYTES
+            self.require(fields, short, f"{what} must have at most {MAX_ID_BYTES} bytes", "hash it")
+        return text
+
+    def integers(self, fields: pd.Series, what: str, low: int, high: int, fix: str) -> NDArray:
+        """`fields` as int64, all from `low` to `high` inclusive. "7.0" and "7e0" are 7."""
+        values = pd.to_numeric(fields, errors="coerce").to_numpy()
+        rule = (
+            f"{what} must be a whole number from {low} to {'2^63 - 1' if high == INT64 else high}"
+        )
+        if values.dtype.kind == "f":
+            self.require(fields, np.floor(values) == values, rule, fix)
+        self.require(fields, (values >= low) & (values <= high), rule, fix)
+        if values.dtype.kind == "f":
+            rounded = f"{what} must be less than 2^53 in a column that has decimals"
+            self.require(fields, values < 2**53, rounded, "write the column with digits only")
+        return values.astype(np.int64)
+
+    def reals(self, fields: pd.Series, what: str, fix: str = "correct the line") -> NDArray:
+        """`fields` as finite numbers of torch's default dtype."""
+        numeric = fields.dtype.kind in "iufb"
+        text = fields if numeric else fields.str.replace("\N{MINUS SIGN}", "-")
+        if not numeric and (commas := text.str.contains(",")).any():
+            rule = f"{what} must have one kind of decimal mark, and no thousands separator"
+            plainly = "write all numbers like 1234.5"
+            self.require(fields, ~fields.str.contains(".", regex=False), rule, plainly)
+            self._decimal_comma |= not text[commas].str.strip().str.fullmatch(_GROUPED).all()
+            rule = f"{what} must show whether its comma marks decimals or thousands"
+            self.require(fields, ~commas | self._decimal_comma, rule, plainly)
+            text = text.str.replace(",", ".")
+        with np.errstate(over="ignore"):
+            values = pd.to_numeric(text, errors="coerce").to_numpy().astype(float_dtype())
+        rule = f"{what} must be a finite {values.dtype} number"
+        self.require(fields, np.isfinite(values), rule, fix)
+        return values
+
+    def require(self, fields: pd.Series, good: Any, rule: str, fix: str) -> None:
+        if not good.all():
+            place = int(np.argmin(good))
+            value = fields.iloc[place]
+            found = clipped(value) if str(value).strip() else "missing"
+            raise self.error(f"{rule}, but is {found}; {fix}", fields.index[place])

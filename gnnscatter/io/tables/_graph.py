@@ -1,0 +1,229 @@
+"""Joining the edges to the nodes. Only a few numbers for each node are ever in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._data import SPLITS, GraphData, Stored
+from .._database import Workspace
+from .._disk import Array, Column, spans
+from ..formats import Block, EdgeList, NodeTable
+from . import _ids
+
+
+def stored_graph(
+    edges: EdgeList | GraphData,
+    nodes: NodeTable | None,
+    relabel: bool,
+    space: Workspace,
+    where: str,
+) -> Stored:
+    """With a node table or `relabel`, nodes are numbered in the ascending order of their ids."""
+    graph = Stored(0, {name: Column(space.folder, np.int64) for name in ("src", "dst")})
+    kind = None
+    if nodes is None and not relabel:
+        assert isinstance(edges, EdgeList)
+        _keep_numbers(graph, edges, space)
+    else:
+        kind = None if nodes is None else _read_nodes(graph, nodes, space)
+        _relabel(graph, edges, kind, space, where)
+    if isinstance(edges, EdgeList) and edges.kind == "sym":
+        src, dst = graph.arrays["src"], graph.arrays["dst"]
+        _append_reverses(graph, ((span, src[span] != dst[span]) for span in spans(src)))
+    space.close()
+    return graph
+
+
+def _each_block(graph: Stored, blocks: Iterable[Block], space: Workspace) -> Iterable[Block]:
+    """Stores the weights on the way."""
+    graph.arrays.pop("edge_weight", None)
+    for block in space.counted(blocks, "reading edges", lambda block: len(block.src)):
+        if (weight := block.weight) is not None:
+            if "edge_weight" not in graph.arrays:
+                graph.arrays["edge_weight"] = Column(space.folder, weight.dtype, weight.shape[1:])
+            graph.arrays["edge_weight"].append(weight)
+        yield block
+
+
+def _keep_numbers(graph: Stored, edges: EdgeList, space: Workspace) -> None:
+    counts = [0, 0]
+    for block in _each_block(graph, edges.blocks(), space):
+        for side, name in enumerate(("src", "dst")):
+            graph.arrays[name].append(ends := getattr(block, name))
+            counts[side] = max(counts[side], int(ends.max()) + 1)
+    edges.check_node_count(len(graph.arrays["src"]))
+    graph.num_nodes = (counts[0], counts[1]) if edges.kind == "bip" else max(counts)
+
+
+def _read_nodes(graph: Stored, nodes: NodeTable, space: Workspace) -> str:
+    """Fills in all that has a row per node. Returns the type of the key."""
+    x, numbers, count = None, dict[str, list](), 0
+    for block in space.counted(nodes.blocks(), "reading nodes", lambda block: len(block.ids)):
+        _ids.insert(space, "nodes", not count, id=block.ids.to_numpy(object), line=block.ids.index)
+        count += len(block.ids)
+        if block.x is not None:
+            x = Column(space.folder, block.x.dtype, block.x.shape[1:]) if x is None else x
+            if block.x.shape[1:] != x.shape[1:]:
+                raise ValueError(
+                    f"{nodes.path}: all rows must have the {x.shape[1]} features of the first"
+                )
+            x.append(block.x)
+        for name, values in block.numbers.items():
+            numbers.setdefault(name, []).append(values)
+    if not count:
+        raise ValueError(f"{nodes.path}: a node table must have a row for each node, but has none")
+    twice = "SELECT id, min(line), max(line) FROM nodes GROUP BY id HAVING count(*) > 1 ORDER BY 2"
+    if repeated := space.one(f"{twice} LIMIT 1"):
+        raise ValueError(
+            f"{nodes.path}: each id must have one row, but {repeated[0]!r} is in rows "
+            f"{repeated[1]} and {repeated[2]}; remove or merge them"
+        )
+    kind = _ids.key_type(space, "nodes")
+    graph.num_nodes = _ids.number(
+        space, "ids", f"SELECT {_ids.key('id', kind)} AS key, id, rowid AS row FROM nodes"
+    )
+    order = _ids.column_of(space, "SELECT row FROM ids_sorted")
+    padded = space.one(r"SELECT count(*) FROM nodes WHERE regexp_matches(id, '^(0\d|\+)')")[0]
+    graph.arrays["original_ids"], graph.facts["id_kind"] = _ids.stored_ids(
+        space, "ids", kind, padded > 0
+    )
+    columns = {name: np.concatenate(blocks)[order] for name, blocks in numbers.items()}
+    if x is not None:
+        graph.arrays["x"], graph.facts["feature_names"] = x.reordered(order), nodes.feature_names
+    if "label" in columns:
+        graph.arrays["y"], graph.facts["label_names"] = nodes.labels(columns["label"])
+    if "split" in columns:
+        graph.arrays |= {
+            name: np.flatnonzero(columns["split"] == n) for n, name in enumerate(SPLITS)
+        }
+    graph.owners = columns.get("owner")
+    return kind
+
+
+def _load_edges(graph: Stored, edges: EdgeList | GraphData, names: bool, space: Workspace) -> int:
+    if isinstance(edges, EdgeList):
+        blocks: Iterable[Block] = edges.blocks(names, -(2**63))
+    else:
+        ends, weight = (
+            edges.edge_index.numpy().astype(str if names else np.int64),
+            edges.edge_weight,
+        )
+        blocks = [Block(ends[0], ends[1], None if weight is None else weight.numpy())]
+    kind, count = object if names else np.int64, 0
+    _ids.insert(space, "edges", True, src=np.empty(0, kind), dst=np.empty(0, kind))
+    for block in _each_block(graph, blocks, space):
+        _ids.insert(
+            space, "edges", False, src=np.asarray(block.src, kind), dst=np.asarray(block.dst, kind)
+        )
+        count += len(block.src)
+    return count
+
+
+def _relabel(
+    graph: Stored, edges: EdgeList | GraphData, kind: str | None, space: Workspace, where: str
+) -> None:
+    """`kind` is that of the node table's key, if there is such a table."""
+    has_nodes, names = kind is not None, kind == "VARCHAR"
+    try:
+        count = _load_edges(graph, edges, names, space)
+    except ValueError:
+        if names:
+            raise
+        count, names = _load_edges(graph, edges, True, space), True  # a real fault comes again
+    listed = isinstance(edges, EdgeList)
+    skip = int(
+        listed
+        and count > 0
+        and edges.doubtful
+        and "edge_weight" not in graph.arrays
+        and _ids.is_header(space, where, has_nodes)
+    )  # type: ignore[union-attr]
+    bipartite = (
+        edges.kind == "bip" if isinstance(edges, EdgeList) else isinstance(edges.num_nodes, tuple)
+    )
+    if bipartite and has_nodes:
+        raise ValueError(
+            f"{where}: a node table needs one set of nodes, but the graph is bipartite"
+        )
+    tables = ["sources" if bipartite else "ids", "ids"]
+    if kind is None:
+        kind = _number_ends(graph, space, names, skip, bipartite)
+    ends = [_ids.key(end, kind) if names else end for end in ("src", "dst")]
+    frames = _ids.numbered_ends(space, ends, tables, skip)
+    for frame in space.counted(frames, "joining", len, count - skip):
+        for end in "src", "dst":
+            if (numbers := frame[end].to_numpy()).min() < 0:
+                place = len(graph.arrays[end]) + int(numbers.argmin())
+                (name,) = space.one(f"SELECT {end} FROM edges WHERE rowid = {place + skip}")
+                raise ValueError(
+                    f"{where}: each end of an edge must have a row in the node table, but {name!r} "
+                    f"of edge {place + 1} has none; add the row, or remove the edge"
+                )
+            graph.arrays[end].append(numbers)
+
+
+def _number_ends(graph: Stored, space: Workspace, names: bool, skip: int, bipartite: bool) -> str:
+    """Without a node table, the nodes are the ids that the edges name."""
+    ends = [
+        f"SELECT DISTINCT {end} AS id FROM edges WHERE rowid >= {skip}" for end in ("src", "dst")
+    ]
+    space.sql(f"CREATE TABLE named AS {' UNION '.join(ends)}")
+    kind = _ids.key_type(space, "named") if names else "BIGINT"
+    if kind == "VARCHAR":
+        _check_none_missing(space)
+    sides = {"sources": ends[0], "ids": ends[1]} if bipartite else {"ids": "FROM named"}
+    counts = []
+    for table, rows in sides.items():
+        counts.append(
+            _ids.number(
+                space,
+                table,
+                f"SELECT {_ids.key('id', kind) if names else 'id'} AS key FROM ({rows})",
+            )
+        )
+        name = "original_ids" if table == "ids" else "src_original_ids"
+        graph.arrays[name], graph.facts["id_kind"] = _ids.stored_ids(space, table, kind, False)
+    graph.num_nodes = (counts[0], counts[1]) if bipartite else counts[0]
+    return kind
+
+
+def _check_none_missing(space: Workspace) -> None:
+    """Among names, NA is Namibia. Among numbers it is a gap, which must not become a node."""
+    words = f"FROM named WHERE {_ids.key('id', 'HUGEINT')} IS NULL"
+    gap = "lower(id) IN ('na', 'n/a', 'nan', 'null', 'none', '?', '-')"
+    count, gaps, example = space.one(f"SELECT count(*), count_if({gap}), min(id) {words}")
+    if count and count == gaps:
+        raise ValueError(f"an edge must have both ends, but one is {example!r}; remove such rows")
+
+
+def _append_reverses(graph: Stored, masks: Iterable[tuple[slice, NDArray]]) -> None:
+    arrays = graph.arrays
+    for span, chosen in masks:
+        src, dst = arrays["src"][span][chosen], arrays["dst"][span][chosen]
+        arrays["src"].append(dst)
+        arrays["dst"].append(src)
+        if (weight := arrays.get("edge_weight")) is not None:
+            weight.append(weight[span][chosen])
+
+
+def add_reverses(graph: Stored, space: Workspace) -> None:
+    """Append the reverse of each edge that has none."""
+    src: Array = graph.arrays["src"]
+    _ids.insert(space, "edges", True, src=src[:0], dst=src[:0])
+    for span in spans(src):
+        _ids.insert(space, "edges", False, src=src[span], dst=graph.arrays["dst"][span])
+    lone = Column(space.folder, bool)
+    query = (
+        "SELECT e.rowid AS place FROM edges e ANTI JOIN edges r ON e.src = r.dst AND e.dst = r.src"
+    )
+    for frame in space.frames(f"{query} ORDER BY place"):
+        places = frame["place"].to_numpy() - len(lone)
+        mask = np.zeros(places[-1] + 1, bool)
+        mask[places] = True
+        lone.append(mask)
+    lone.append(np.zeros(len(src) - len(lone), bool))
+    _append_reverses(graph, ((span, lone[span]) for span in spans(lone)))
+    space.close()
