@@ -61,7 +61,7 @@ def launch(
 
 
 @contextlib.contextmanager
-def noting_sigterm() -> Iterator[list[int]]:
+def noting_sigterm(wanted: bool) -> Iterator[list[int]]:
     """Within it, a SIGTERM is only added to the list, and passed on to the ranks started here."""
     received: list[int] = []
 
@@ -70,7 +70,7 @@ def noting_sigterm() -> Iterator[list[int]]:
         for rank in multiprocessing.active_children():
             rank.terminate()
 
-    if threading.current_thread() is not threading.main_thread():
+    if not wanted or threading.current_thread() is not threading.main_thread():
         yield received
         return
     before = signal.signal(signal.SIGTERM, note)

@@ -93,7 +93,8 @@ class _Ids:
     """This rank's ids as `rows` that can be sent. Building it is collective."""
 
     def __init__(self, ids: Any, device: torch.device) -> None:
-        self._as_text, self.dtype = not isinstance(ids, Tensor), np.dtype(np.int64)
+        self._as_text = not isinstance(ids, Tensor)
+        self.dtype: np.dtype = np.dtype(np.int64)
         if isinstance(ids, Tensor):
             self.rows = ids.to(device)
             return

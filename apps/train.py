@@ -40,14 +40,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     check_outputs(args)
-    with noting_sigterm() if args.checkpoint and args.ranks else contextlib.nullcontext():
+    with noting_sigterm(bool(args.checkpoint and args.ranks)):
         stopped = launch(_train, args, args.ranks) is None
     return 128 + signal.SIGTERM if stopped else 0
 
 
 def _train(mesh: gs.Mesh, args: argparse.Namespace) -> float | None:
     """The mean test accuracy; or None if a SIGTERM has ended it, with a checkpoint."""
-    with noting_sigterm() if args.checkpoint else contextlib.nullcontext([]) as signals:
+    with noting_sigterm(bool(args.checkpoint)) as signals:
         data = load_dataset(mesh, args)
         graph = data.nodes.graph
         say(

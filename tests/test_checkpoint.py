@@ -312,7 +312,7 @@ def test_damaged_and_newer_checkpoints_are_refused(pool, tmp_path, damage):
     elif damage == "deleted":
         file.unlink()
     else:
-        newer = manifest.read_text().replace('"version": 2', '"version": 3')
+        newer = manifest.read_text().replace('"version": 1', '"version": 3')
         manifest.write_text(newer if damage == "version" else "{")
     expected = (ValueError, "version 3; upgrade") if damage == "version" else (OSError, "damaged")
     pool.run(_unreadable, 2, path, *expected)

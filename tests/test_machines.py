@@ -47,6 +47,7 @@ def test_a_kernel_runs_whatever_its_cache_does(tmp_path, monkeypatch, caplog, fa
     assert "not caching" in caplog.text and ("loaded" in caplog.text) == fault.endswith("cut")
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard(tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import gnnscatter as gs\ngs.spawn(print, 1, bytes(1 << 23))"

@@ -52,11 +52,12 @@ def named(data):
         ("# friends\nann bob\nbob cy\n", [("ann", "bob"), ("bob", "cy")]),
         ("n1\tn2\nn3\tn4\n", [("n1", "n2"), ("n3", "n4")]),
         (
-            "from;to\n#cats;New York 1\n\n# a comment\n007;7\n",
-            [("#cats", "New York 1"), ("007", "7")],
+            "from;to\n#cats;New York 1\n\n# a comment\n007;7\nx;7\n",
+            [("#cats", "New York 1"), ("007", "7"), ("x", "7")],
         ),
         ('src,dst\n"a, b",NA\nü,1.50\n', [("a, b", "NA"), ("ü", "1.50")]),
         ("citing,cited,score\nx,y,1\nz,w,2\n", [("x", "y"), ("z", "w")]),
+        ("#a,b\nfrom,to\nb,c\n", [("#a", "b"), ("from", "to"), ("b", "c")]),
         ("0,1\n1,x\n", [("0", "1"), ("1", "x")]),
     ],
 )
@@ -100,7 +101,7 @@ FRAME = {
         ("n.csv", "".join(f"{i or ''},{row}\n" for i, row in enumerate(NODES.split())), {}),
         (
             "n.tsv",
-            NODES.replace(",", "\t").replace("id", "tree").replace("label", "y"),
+            NODES.replace(",", "\t").replace("id\t", "tree\t").replace("label", "y"),
             {"id": "tree", "label": "y"},
         ),
         ("n.parquet", {"a": [7.0, 3, 5, 1], **FRAME}, {}),
@@ -299,6 +300,7 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.slow
 def test_no_small_file_exhausts_memory_or_time(file, tmp_path):
     header = ",".join(["src", "dst", *(f"label{n}type" for n in range(2000))])
     shape = f"%%MatrixMarket matrix coordinate pattern general\n9 9 {10**8}\n1 1\n"

@@ -101,8 +101,8 @@ class Reader:
                     stored = self._chunk(key, chunk)
                     if stored.dtype != piece.tensor.dtype:
                         raise ValueError(f"its index has another dtype for {key}")
-                    target = piece.tensor[_slices(*common, piece.offsets)]
-                    target.copy_(stored[_slices(*common, chunk.offsets)])
+                    target = piece.tensor[_slices(common, piece.offsets)]
+                    target.copy_(stored[_slices(common, chunk.offsets)])
 
     def _chunk(self, key: str, chunk: Any) -> Tensor:
         place = self._places[key, chunk.offsets]
@@ -147,5 +147,5 @@ def _overlap(starts: Any, sizes: Any, other_starts: Any, other_sizes: Any) -> tu
     return (first, common) if all(size > 0 for size in common) else None
 
 
-def _slices(starts: tuple, sizes: tuple, origin: tuple) -> tuple[slice, ...]:
-    return tuple(slice(a - o, a - o + n) for a, n, o in zip(starts, sizes, origin, strict=True))
+def _slices(box: tuple, origin: tuple) -> tuple[slice, ...]:
+    return tuple(slice(a - o, a - o + n) for a, n, o in zip(*box, origin, strict=True))

@@ -136,8 +136,7 @@ def _calling_partners(
     """Their ranks and sockets. A stranger that connects and says nothing delays none of them."""
     clock, hellos = RunningClock(), dict[socket.socket, bytes]()
     deadline = clock() + timeout
-    with selectors.DefaultSelector() as selector, contextlib.ExitStack() as cleanup:
-        cleanup.callback(lambda: [stranger.close() for stranger in hellos])
+    with selectors.DefaultSelector() as selector:
         selector.register(server, selectors.EVENT_READ)
         while count:
             if clock() > deadline:
@@ -162,6 +161,8 @@ def _calling_partners(
                     yield rank, caller
                 else:
                     caller.close()
+    for stranger in hellos:
+        stranger.close()
 
 
 def reserve_descriptors(ranks: int) -> None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import csv
 import re
-from collections.abc import Sequence
-from itertools import pairwise, zip_longest
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, pairwise, zip_longest
 from typing import NamedTuple
 
 from ._fields import Fields, clipped
-from ._text import BLANKS, Text, is_blank, is_comment_among_names, uncommented
+from ._text import BLANKS, COMMENTS, Text, is_blank, is_comment_among_names, uncommented
 
 Columns = Sequence[int | str]
 
@@ -55,27 +55,49 @@ class Head(NamedTuple):
     row: str
 
 
-def read_head(text: Text, columns: Columns | None, names: bool = False) -> Head:
-    """With `names` for ids, a row cannot be told from a title, so titles need a header below."""
-    comments: dict[int, str] = {}
-    titles: dict[int, str] = {}
-    named = False
+def _rows_above(
+    text: Text, comments: dict[int, str], cut: Callable[[str], str]
+) -> Iterator[tuple[str, str]]:
+    """Each line that is neither empty nor a comment, and what `cut` leaves of it."""
     for line in text.lines():
         if text.number > _MAX_COMMENTS:
             raise text.error(f"the limit is {_MAX_COMMENTS:,} lines above the first edge")
-        row = uncommented(line) if len(line) > _MAX_ROW else line
-        row = checked_line(text, row).strip("\n")
-        if not names or is_comment_among_names(row, separator_of_names(row)) or not named:
-            row = uncommented(row) if not names or is_blank(uncommented(row)) else row.strip(" ")
-        if is_blank(row):
-            if not is_blank(line):
-                comments[text.number] = line.strip()[:_MAX_ROW]
-            continue
-        if names and not named:
-            titles[text.number], named = row, _is_header(row, columns)
-            if not named and len(titles) > MAX_TITLES:
-                break
-            continue
+        if not is_blank(row := cut(line)):
+            yield line, checked_line(text, row)
+        elif not is_blank(line):
+            comments[text.number] = line.strip()[:_MAX_ROW]
+
+
+def read_head_of_names(text: Text, columns: Columns | None) -> Head:
+    """For ids that may be any text. A title then looks like a row, so it needs a header below."""
+
+    def cut(line: str) -> str:
+        separator = separator_of_names(line[:_MAX_ROW])
+        marked = separator == BLANKS and line.lstrip().startswith(COMMENTS)
+        return "" if marked or is_comment_among_names(line, separator) else line.strip(" \n")
+
+    comments: dict[int, str] = {}
+    titles: dict[int, str] = {}
+    rows, widest = _rows_above(text, comments, cut), 0
+    for _, row in islice(rows, MAX_TITLES):
+        titles[text.number], width = row, len(header_names(row))
+        if _is_header(row, columns) and width > widest:  # among words, "from,to" may be an edge
+            line, row = next(rows, ("", ""))
+            text.unread(line)
+            return Head(comments, titles, row)
+        widest = max(widest, width)
+    if not titles:
+        return read_head(text, columns) if not comments else Head(comments, {}, "")
+    first = min(titles)
+    text.unread("".join(titles.get(n, "") + "\n" for n in range(first, text.number + 1)))
+    return Head({n: comment for n, comment in comments.items() if n < first}, {}, titles[first])
+
+
+def read_head(text: Text, columns: Columns | None) -> Head:
+    comments: dict[int, str] = {}
+    titles: dict[int, str] = {}
+    named = False
+    for line, row in _rows_above(text, comments, uncommented):
         fields = _split(row, _separator(row))
         ids = list(filter(None, fields))[:2]
         if columns and isinstance(columns[0], int) and columns[0] < len(fields):
@@ -86,9 +108,6 @@ def read_head(text: Text, columns: Columns | None, names: bool = False) -> Head:
         titles[text.number], named = row, _is_header(row, columns)
         if len(titles) > MAX_TITLES:
             break
-    if titles and names and not named:  # they were rows
-        text.unread("".join(titles.get(n, "") + "\n" for n in range(min(titles), text.number + 1)))
-        return Head(comments, {}, titles[min(titles)])
     if titles and not named:
         raise _no_edge(text, titles, list(titles)[:2][-1])  # the first may be a header
     if not titles and not comments:

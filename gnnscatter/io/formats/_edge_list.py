@@ -24,6 +24,7 @@ from ._columns import (
     find_layout,
     layout_of_names,
     read_head,
+    read_head_of_names,
     used_by_name,
 )
 from ._fields import INT64, Fields
@@ -107,7 +108,7 @@ class EdgeList:
 
     def _text(self, names: bool) -> Iterator[tuple[Fields, pd.DataFrame, Sequence[int]]]:
         with open_text(self.path, limited=True) as text:
-            head, count = read_head(text, self._columns, names), 0
+            head, count = (read_head_of_names if names else read_head)(text, self._columns), 0
             banner = _KONECT.fullmatch(next(iter(head.comments.values()), ""))
             self.kind = banner[1] if banner else None
             if head.row:

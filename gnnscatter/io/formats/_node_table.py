@@ -23,7 +23,7 @@ from ._text import is_blank, open_text
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
 _SPLITS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2}
 _SPLITS |= dict.fromkeys((*_MISSING, "none"), -1)
-_ROW_NUMBERS = re.compile(r"|unnamed\d+|indexlevel\d+")  # pandas' index
+_ROW_NUMBERS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # pandas' index
 _NUMBER = re.compile(r"[+\-\N{MINUS SIGN}]?[\d.,]*+(?<=[\d.])([eE][+-]?\d+)?")
 _TRUTH = {"true": "1", "false": "0"}
 _LARGEST_CLASS = 1024
@@ -148,25 +148,19 @@ class NodeTable:
                 )
             return found
 
-        roles = {}
+        roles: dict[str, int] = {}
         for role in "id", "label", "split", "owner":
-            if (name := getattr(self._columns, role)) or role != "owner":
-                roles |= (
-                    dict.fromkeys([role], found[0])
-                    if (found := find(name or role, role, bool(name) or role == "id"))
-                    else {}
-                )
+            name = getattr(self._columns, role)
+            if name or role != "owner":
+                for column in find(name or role, role, bool(name) or role == "id"):
+                    roles[role] = column
         if len(set(roles.values())) < len(roles):
             raise file.error(f"each of {list(roles)} needs a column of its own")
         if (named := self._columns.features) is not None:
             features = [find(name, "features", True)[0] for name in named]
         else:
-            features = [
-                c
-                for c, name in enumerate(plain)
-                if not _ROW_NUMBERS.fullmatch(name) or (header[c].strip("_ ") and not name)
-            ]
-            features = [column for column in features if column not in roles.values()]
+            others = (c for c in range(len(header)) if c not in roles.values())
+            features = [c for c in others if not _ROW_NUMBERS.fullmatch(header[c])]
         if clash := [header[column] for column in features if column in roles.values()]:
             raise file.error(f"{clash[0]!r} cannot be a feature as well; leave it out")
         return roles, {column: header[column] for column in features}

@@ -266,11 +266,8 @@ def read_numbers(
         if first := next(text.lines(), ""):
             text.unread(first)
         width = width or first.rstrip(", \n").count(",") + 1
-        row_bytes, blocks, found = (
-            width * np.dtype(dtype).itemsize,
-            [np.empty((0, width), dtype)],
-            0,
-        )
+        blocks: list[NDArray] = [np.empty((0, width), dtype)]
+        row_bytes, found = width * np.dtype(dtype).itemsize, 0
         check_memory(text.where(), f"{rows} rows", 2 * (rows or 0) * row_bytes)
         for table in text.tables(",", width, range(width)):
             blocks.append(np.stack([convert(text, table[c]) for c in range(width)], axis=1))

@@ -127,7 +127,7 @@ def _write(folder: Path, fill: Callable[..., object]) -> Path:
 def _archive(file: Any, arrays: Mapping[str, Array]) -> None:
     """What `numpy.savez` writes, a block at a time."""
     with zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
+        for name, array in sorted(arrays.items()):
             kind = np.lib.format.dtype_to_descr(array.dtype)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 header = {"descr": kind, "fortran_order": False, "shape": array.shape}

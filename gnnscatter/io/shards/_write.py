@@ -132,7 +132,7 @@ def write_stored(
             dealer.deal(side[span], {key: array[span]})
     empty = {key: np.empty(0, np.int64) for key in ("edge_ids", "src", "dst")}
     by_edge.deal(owner[:0], empty | ({} if weight is None else {"edge_weight": weight[:0]}))
-    cut, halo, stamps = [], [], np.full(counts[0], -1)
+    cut, halo, stamps = list[int](), list[int](), np.full(counts[0], -1)
 
     def shards() -> Iterator[dict[str, Array]]:
         for part in space.counted(range(parts), "writing parts", lambda _: 1, parts):

@@ -132,18 +132,14 @@ def _relabel(
     except ValueError:
         if names:
             raise
-        count, names = _load_edges(graph, edges, True, space), True  # a real fault comes again
-    listed = isinstance(edges, EdgeList)
-    skip = int(
-        listed
-        and count > 0
-        and edges.doubtful
-        and "edge_weight" not in graph.arrays
-        and _ids.is_header(space, where, has_nodes)
-    )  # type: ignore[union-attr]
-    bipartite = (
-        edges.kind == "bip" if isinstance(edges, EdgeList) else isinstance(edges.num_nodes, tuple)
-    )
+        count = 0  # a real fault comes again
+    if not count and not names:  # "#tag" is a comment only among numbers
+        count, names = _load_edges(graph, edges, True, space), True
+    skip, bipartite = 0, isinstance(edges, GraphData) and isinstance(edges.num_nodes, tuple)
+    if isinstance(edges, EdgeList):
+        bipartite = edges.kind == "bip"
+        if count and edges.doubtful and "edge_weight" not in graph.arrays:
+            skip = int(_ids.is_header(space, where, has_nodes))
     if bipartite and has_nodes:
         raise ValueError(
             f"{where}: a node table needs one set of nodes, but the graph is bipartite"
