@@ -66,6 +66,6 @@ if __name__ == "__main__":
                 figures.append(apart(measured, *apart(inputs, case, edges, Path(folder))))
         (tenth, _), (seconds, memory) = figures
         print(
-            f"{case:<11}{seconds:6.1f} s, {seconds / tenth:4.1f} times a tenth's; {memory:5.0f} MiB",
+            f"{case:<11}{seconds:5.1f} s, {seconds / tenth:4.1f} x a tenth; {memory:5.0f} MiB",
             flush=True,
         )

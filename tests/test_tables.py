@@ -159,6 +159,18 @@ def test_a_broken_node_table_names_the_fault(file, old, new, cause):
         gs.read_graph(file("e.csv", EDGES), node_data=file("n.csv", NODES.replace(old, new)))
 
 
+def test_what_a_spreadsheet_may_have_done_is_loud(file):
+    def read(content):
+        return gs.read_graph(file("e.csv", EDGES), node_data=file("n.csv", content))
+
+    with pytest.warns(UserWarning, match="'Tall' and 'tall' are two classes"):
+        read(NODES.replace("tall,val", "Tall,val"))
+    with pytest.warns(UserWarning, match="line 6: 'Total' is read as a node"):
+        read(NODES + "Total,,,16,20\n")
+    with pytest.raises(ValueError, match=r"line 2: a must have the file's decimal comma.*1\.400"):
+        read(NODES.replace(",", ";").replace("7;8", "1.400;8,5"))
+
+
 def test_arrays_follow_relabelled_ids(file, tmp_path):
     def read(**arrays):
         np.savez(tmp_path / "n.npz", **arrays)

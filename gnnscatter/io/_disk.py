@@ -6,6 +6,7 @@ import copy
 import math
 import os
 import tempfile
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,24 @@ from numpy.typing import NDArray
 _BLOCK_BYTES = 1 << 23
 
 
+class _Scratch:
+    """A file without a name, which goes when the last column on it does."""
+
+    def __init__(self, folder: Path) -> None:
+        self.descriptor, name = tempfile.mkstemp(dir=folder)
+        os.unlink(name)
+        weakref.finalize(self, os.close, self.descriptor)
+
+
 class Column:
-    """An array in a file without a name. It has `shape` and `dtype`, and a slice reads its rows.
+    """An array in a file. It has `shape` and `dtype`, and a slice reads its rows.
 
     Mapping the file would do the same, but its pages would count as this process's memory.
     """
 
     def __init__(self, folder: Path, dtype: Any, row: tuple[int, ...] = ()) -> None:
         self.dtype, self.shape = np.dtype(dtype), (0, *row)
-        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        self._file = _Scratch(folder)
         self._row_bytes, self._first = self.dtype.itemsize * math.prod(row), 0
         self._order: NDArray | None = None
 
@@ -38,7 +48,7 @@ class Column:
         data = np.ascontiguousarray(rows, self.dtype).reshape(-1).view(np.uint8).data
         done = 0
         while done < len(data):
-            done += os.pwrite(self._file.fileno(), data[done:], start * self._row_bytes + done)
+            done += os.pwrite(self._file.descriptor, data[done:], start * self._row_bytes + done)
         self.shape = (max(len(self), start + len(rows)), *self.shape[1:])
 
     def __getitem__(self, span: slice) -> NDArray:
@@ -47,7 +57,7 @@ class Column:
         data, size, file = (
             rows.reshape(-1).view(np.uint8).data,
             self._row_bytes,
-            self._file.fileno(),
+            self._file.descriptor,
         )
         if self._order is not None:
             for place, row in enumerate(self._order[span].tolist()):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 INT64 = 2**63 - 1
 MAX_ID_BYTES = 1024
 _GROUPED = r"[+-]?[1-9]\d{0,2},\d{3}"
+_BY_POINTS = r"[+-]?[1-9]\d{0,2}\.\d{3}"
 # What a spreadsheet leaves of a long number, or of a failed cell.
 _SPOILED = r"[+-]?\d\.\d+[eE]\+\d+|#N/A|#[A-Z/0]+[!?]"
 
@@ -87,6 +88,13 @@ class Fields:
         rule = f"{what} must be a finite {values.dtype} number"
         self.require(fields, np.isfinite(values), rule, fix)
         return values
+
+    def check_no_thousands_points(self, fields: pd.Series, what: str) -> None:
+        """In a file whose other numbers have shown a decimal comma."""
+        if self._decimal_comma:
+            grouped = fields.astype(str).str.strip().str.fullmatch(_BY_POINTS)
+            rule = f"{what} must have the file's decimal comma, and no thousands separator"
+            self.require(fields, ~grouped, rule, "write all numbers like 1234.5")
 
     def require(self, fields: pd.Series, good: Any, rule: str, fix: str) -> None:
         if not good.all():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -66,6 +67,9 @@ class NodeTable:
                     table[roles["owner"]], "the owner", 0, 2**16, "correct it"
                 )
             ids = file.names(table[roles["id"]], "the id")
+            if ids.iloc[-1].lower().rstrip(":") in ("total", "totals", "grand total"):
+                doubt = f"{ids.iloc[-1]!r} is read as a node; remove it if it is a row of sums"
+                warnings.warn(f"{file.where(ids.index[-1])}: {doubt}", stacklevel=1)
             yield NodeBlock(
                 ids, self._features(file, table, features) if features else None, numbers
             )
@@ -78,6 +82,7 @@ class NodeTable:
         known = values[given]
         if not np.isfinite(known).all() or texts[given].str.match(r"0\d").any():
             names, classes = np.unique(texts[given].to_numpy(), return_inverse=True)
+            self._check_spelling(names)
         elif (known != np.floor(known)).any():
             return values.astype(float_dtype())[codes], None
         elif known.min(initial=0) >= 0 and known.max(initial=0) < max(
@@ -96,6 +101,17 @@ class NodeTable:
         y = np.full(len(texts), -1)
         y[given] = classes
         return y[codes], tuple(map(str, names))
+
+    def _check_spelling(self, names: Sequence[str]) -> None:
+        seen: dict[str, str] = {}
+        for name in names:
+            other = seen.setdefault(
+                unicodedata.normalize("NFKC", name).casefold().rstrip("."), name
+            )
+            if other != name:
+                doubt = f"the labels {other!a} and {name!a} are two classes; spell one class alike"
+                warnings.warn(f"{self.path}: {doubt}", stacklevel=1)
+                return
 
     def _text(self) -> Iterator[tuple[Fields, pd.DataFrame, dict[str, int], dict[int, str]]]:
         wanted = plain_name(self._columns.id or "id")
@@ -188,6 +204,8 @@ class NodeTable:
             if fields.dtype.kind not in "iufb":
                 fields = fields.astype(str).str.strip().str.lower().replace(_TRUTH)
             parts.append(file.reals(fields, name, fix))
+        for column, name in features.items():
+            file.check_no_thousands_points(table[column], name)
         return np.column_stack(parts)
 
 
