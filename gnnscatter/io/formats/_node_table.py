@@ -102,7 +102,7 @@ class NodeTable:
         y[given] = classes
         return y[codes], tuple(map(str, names))
 
-    def _check_spelling(self, names: Sequence[str]) -> None:
+    def _check_spelling(self, names: NDArray) -> None:
         seen: dict[str, str] = {}
         for name in names:
             other = seen.setdefault(
