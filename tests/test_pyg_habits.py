@@ -192,7 +192,7 @@ def explaining(mesh):
     for kind in "attributes", "common_attributes":
         options = ("model", config, kind, "object")
         want = Explainer(plain, Repeatable(5), *options)(x.whole, s.edge_index, index=2)
-        explainer = Explainer(ours(mesh, plain), gs.parallelize(Repeatable(5)), *options)
+        explainer = Explainer(ours(mesh, plain), Repeatable(5), *options)
         got = explainer(x.part(x.whole), s.graph, index=2)
         close(got.edge_mask, s.edges().part(want.edge_mask))
         close(got.node_mask, x.part(want.node_mask) if kind == "attributes" else want.node_mask)

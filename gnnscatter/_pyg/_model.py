@@ -159,12 +159,16 @@ def _run(method: Override, args: tuple, kwargs: dict[str, Any]) -> Any:
     if not _is_spread(values, earlier):
         results = method.original(*args, **kwargs)
         return results if earlier is None or not splits_in(results) else mapped(results, _local)
+    if not torch.is_grad_enabled():
+        _join_explainer()
     records = any(isinstance(leaf, DistTensor) for leaf, _ in leaves(arguments))
     call = Call(found, kinds, _random_states(), earlier or [], records)
     with replaying_views():
         held, arguments = mapped(held, call.inward), mapped(arguments, call.inward)
         args = tuple(map(arguments.pop, names))
         scope = Scope([(*places[name], held[name]) for name in held], call.parameters, row_wise)
+        for x in splits_in(args, arguments):
+            scope.note(x)
         scope.may_train = _is_explainer(model)
         with _equal_random_numbers(call.notes), _watching_hooks(model, scope), scope.entered():
             results = method.original(*args, **arguments)
@@ -191,6 +195,15 @@ def _is_spread(values: list[Any], earlier: list[DistGraph] | None) -> bool:
         for x in values
         if isinstance(x, Tensor)
     )
+
+
+def _join_explainer() -> None:
+    """PyG's Explainer first asks the model for its prediction, and then runs its algorithm."""
+    frame: Any = inspect.currentframe()
+    while frame is not None and frame.f_code.co_qualname != "Explainer.get_prediction":
+        frame = frame.f_back
+    if frame is not None and _is_explainer(algorithm := frame.f_locals["self"].algorithm):
+        parallelize(algorithm)
 
 
 def _is_explainer(model: nn.Module) -> bool:

@@ -17,8 +17,10 @@ from .._compat import (
     aten_overloads,
     function_modes,
     functions_named,
+    has_storage,
     is_forward_grad_enabled,
     is_pointwise_operator,
+    transforms_active,
     tree_leaves,
     tree_map_only,
     version,
@@ -39,6 +41,7 @@ RULES: dict[Any, Rule] = {}
 ALWAYS: dict[Any, Rule] = {}
 _OF_THE_PARAMETER = "device dtype requires_grad __hash__ is_leaf grad"
 _SAME_ON_ALL_SHARDS = {f for name in _OF_THE_PARAMETER.split() for f in functions_named(name)}
+_HOLDS_ROWS = "gnnscatter_rows"  # on a storage: the views of it that are split in one call
 _thread = threading.local()
 
 
@@ -105,6 +108,7 @@ class Splitting(TorchFunctionMode):
     def __init__(self, as_rows: Callable[[Any], RowShardedTensor]) -> None:
         super().__init__()
         self.as_rows, self.may_train, self.in_hooks = as_rows, False, 0
+        self.token = object()  # stands for this call, without keeping it alive
         self.copies: list[tuple[Tensor, int]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -115,6 +119,7 @@ class Splitting(TorchFunctionMode):
         if _holds(values, ShardedParameter) and func not in _SAME_ON_ALL_SHARDS:
             args, kwargs = tree_map_only(ShardedParameter, self.as_rows, (args, kwargs))
             splits = True
+        _check_none_disguised(values, self)
         outer, _thread.mode = current_mode(), self
         try:
             results = _dispatch(func, splits, args, kwargs)
@@ -122,7 +127,37 @@ class Splitting(TorchFunctionMode):
             _thread.mode = outer
         if self.in_hooks:
             keep(results)
+        for y in results if isinstance(results, tuple | list) else (results,):
+            if isinstance(y, RowShardedTensor):
+                self.note(y)
         return results
+
+    def note(self, x: RowShardedTensor) -> None:
+        """Remember its memory, so that a plain tensor on it is known for what it is."""
+        if len(x.rows.partition.sizes) > 1:
+            _note_rows(x, self.token)
+
+
+def _check_none_disguised(values: tuple | list, mode: Splitting) -> None:
+    """A few ways lead from a split tensor to a plain one unseen. That would pass for whole."""
+    for x in values:
+        if isinstance(x, tuple | list):
+            _check_none_disguised(x, mode)
+        elif type(x) is Tensor:
+            if transforms_active() and isinstance(torch.func.debug_unwrap(x), RowShardedTensor):
+                refuse("a transform of torch.func (autograd.grad is exact)")
+            if has_storage(x) and (marks := vars(x.untyped_storage()).get(_HOLDS_ROWS)):  # noqa: SIM102
+                if marks[0] is mode.token and (x.storage_offset(), x.shape) in marks[1]:
+                    refuse("rows as a plain tensor, as torch.Tensor(x) or Variable(x) makes it")
+
+
+def _note_rows(local: Tensor, token: object) -> None:
+    with without_torch_function():
+        if has_storage(local):
+            notes = vars(local.untyped_storage())
+            if notes.get(_HOLDS_ROWS, (None,))[0] is not token:
+                notes[_HOLDS_ROWS] = token, set()
+            notes[_HOLDS_ROWS][1].add((local.storage_offset(), local.shape))
 
 
 def keep(values: Any) -> None:

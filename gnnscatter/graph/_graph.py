@@ -214,6 +214,13 @@ class DistGraph:
         group.check_collective(header("DistGraph.row_of", graph=number, order=order_of(partition)))
         return topology_of(self).directory(partition).rows(ids)
 
+    def size(self, *_: Any) -> NoReturn:
+        """Raises. It is the first thing that PyG's code asks of an `edge_index`."""
+        raise TypeError(
+            "a DistGraph stands for an edge_index only in code that gs.parallelize has been given; "
+            "pass it the module that takes the graph, such as an Explainer's algorithm"
+        )
+
     def __deepcopy__(self, memo: dict) -> DistGraph:
         return self  # it does not change
 

@@ -38,7 +38,7 @@ class _Pool:
             fitting = (p for p, has in enumerate(sizes) if size <= has <= size + size // 4)
             for place in sorted(fitting, key=sizes.__getitem__):
                 if self._is_idle(place):
-                    storage = self.kept.pop(place)
+                    vars(storage := self.kept.pop(place)).clear()  # what its last user noted
                     # torch.save writes a whole storage, so it must not hold an earlier result.
                     ctypes.memset(storage.data_ptr() + size, 0, sizes[place] - size)
                     break
