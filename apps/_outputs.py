@@ -170,6 +170,7 @@ def _write_parquet(path: Path, blocks: _Blocks) -> None:
     config: Any = {"memory_limit": "400MB", "threads": 1, "temp_directory": str(spilled)}
     try:
         with duckdb.connect(config=config | {"autoinstall_known_extensions": False}) as database:
+            database.execute("SET enable_progress_bar = false")
             for count, columns in enumerate(blocks):
                 table = pd.DataFrame(
                     dict(zip(("id", "prediction", "confidence"), columns, strict=True))

@@ -23,6 +23,7 @@ import gnnscatter as gs
 
 
 def inputs(case: str, edges: int, folder: Path) -> tuple[Path, str, dict[str, Any]]:
+    duckdb.sql("SET enable_progress_bar = false")
     nodes, path = edges // 10, folder / "edges.csv"
     spelled = {"relabel": "({}) * 1000003", "table": "'user' || ({})"}.get(case, "{}")
     src, dst = (spelled.format(f"hash(range, {end}) % {nodes}") for end in (1, 2))

@@ -87,8 +87,8 @@ def test_hidden_calls_are_intercepted(x):
     assert not c.defines_setup_context(Twice) and not c.has_forward_hooks(scripted)
     assert c.script_attribute(scripted.forward.owner, "bias").equal(scripted.bias)
     assert c.script_dtype(c.script_dtype(torch.float64)) is torch.float64
-    node = scripted.forward.inlined_graph.findNode("aten::linear")
-    assert c.operator_for(node)[0] is torch.ops.aten.linear.default
+    graph = scripted.forward.inlined_graph
+    assert c.operator_for(graph.findNode("aten::linear"))[0] is torch.ops.aten.linear.default
 
 
 def test_functions_by_name():

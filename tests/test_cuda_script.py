@@ -1,8 +1,8 @@
 """ci/gpu.sh and its benchmark, as far as they go without a GPU."""
 
+import importlib
 import os
 import re
-import runpy
 import subprocess
 from pathlib import Path
 from unittest import mock
@@ -41,7 +41,7 @@ def small_benchmark(_, *more):
     gs.shutdown()
     words = ["", "--device", "cpu", "--nodes", "32", "--edges", "200", "--widths", "4", *more]
     with mock.patch("sys.argv", words), mock.patch("builtins.print") as printed:
-        assert runpy.run_path(str(CI / "gpu_targets.py"))["main"]() == 0
+        assert importlib.import_module("gpu_targets").main() == 0
     return [call.args[0] for call in printed.call_args_list]
 
 

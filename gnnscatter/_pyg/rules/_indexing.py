@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._compat import tree_map_only, version
-from ..._engine import Plan
+from ..._engine import Plan, routing_of
 from ...ops import dist_gather, dist_scatter
 from ...tensor import DistTensor
 from .._layout import Layout, check_positions, everywhere
@@ -298,6 +298,9 @@ def _assign_rows(x: RowShardedTensor, index: Tensor, value: Any, constant: bool)
         if value.dim() > len(sizes):  # torch drops ones in front
             value = value.reshape(shape_of(value)[-len(sizes) :])
         value = rows_of(value.expand(sizes), entries, axis)
+    if not (routes := routing_of(plan).gather).routes[0].largest_inbox:  # no row changes ranks
+        x.local[_at(axis, routes.slots.to(x.device, torch.int64))] = value
+        return
     last = dist_scatter(entries.ids + 1, plan, reduce="max")
     if not constant:
         wins = (dist_gather(last, plan) == entries.ids + 1).to(x.device)

@@ -102,10 +102,10 @@ def _spread(
     keepdim: bool = False,
     correction: float | None = None,
 ) -> Tensor:
-    if isinstance(dim, bool) or (
-        isinstance(dim, int) and func is getattr(torch.ops.aten, name_of(func))
-    ):
-        dim, unbiased = None, bool(dim)
+    if isinstance(dim, int) and func is getattr(torch.ops.aten, name_of(func)):
+        refuse(f"{func} with a number, which it may take for `unbiased`")
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
     dims = dims_of(x, dim)
     correction = int(unbiased is not False) if correction is None else correction
     if x.axis not in dims:

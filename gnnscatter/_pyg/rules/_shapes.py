@@ -85,7 +85,7 @@ def _reshape(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 @rule("unsqueeze")
 def _unsqueeze(func: Any, x: RowShardedTensor, dim: int) -> Tensor:
     local = traced(func, x.local, dim)
-    return split(local, x.rows, x.axis + (dim % local.dim() <= x.axis))
+    return split(local, x.rows, x.axis + (int(dim) % local.dim() <= x.axis))
 
 
 @rule("squeeze")

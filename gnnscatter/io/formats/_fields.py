@@ -43,16 +43,18 @@ class Fields:
 
     def names(self, fields: pd.Series, what: str) -> pd.Series:
         """`fields` as ids that may be any text."""
-        text = fields.astype(str).str.strip()
-        self.require(fields, text != "", f"{what} must be given", "correct it")
-        everything = "\n".join(text)
+        values = fields.to_numpy(object).tolist()  # several times quicker than pandas' methods
+        values = list(map(str.strip, map(str, values) if fields.dtype.kind in "iuf" else values))
+        text, everything = pd.Series(values, fields.index, object), "\n".join(values)
+        if not all(values):
+            self.require(fields, text != "", f"{what} must be given", "correct it")
         if "\ufffd" in everything:  # different names could have become one
             good = ~text.str.contains("\ufffd")
             self.require(fields, good, f"{what} must be UTF-8", 'save the file as "CSV UTF-8"')
         if "+" in everything or "#" in everything:
             rule = f"{what} must not be rounded or an error of a spreadsheet"
             self.require(fields, ~text.str.fullmatch(_SPOILED), rule, "format the column as text")
-        if len(text) and max(map(len, text)) > MAX_ID_BYTES // 4:
+        if values and max(map(len, values)) > MAX_ID_BYTES // 4:
             short = text.str.encode("utf-8").map(len) <= MAX_ID_BYTES
             self.require(fields, short, f"{what} must have at most {MAX_ID_BYTES} bytes", "hash it")
         return text

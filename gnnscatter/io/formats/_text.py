@@ -101,7 +101,7 @@ class Text(Fields):
         The `used` columns hold numbers, or else the fields' text for `integers` and `reals`. The
         columns `words` hold text, which may begin like a comment.
         """
-        as_text = dict.fromkeys(words, str) or None
+        as_text = dict.fromkeys(words, object) or None
         for first, block in self.blocks():
             lines = range(first, self.number + 1)
             table, marked = None, any(mark in block for mark in COMMENTS)
@@ -202,9 +202,9 @@ class Text(Fields):
 def _is_clean(table: pd.DataFrame, used: Sequence[int], words: Sequence[int]) -> bool:
     kinds = table.dtypes.to_numpy()
     numeric = all(kinds[column].kind in "if" for column in used)
-    return numeric and (
-        bool(used) or not words or not (table[words[0]].str.strip(" \t\xa0\x1a") == "").any()
-    )
+    if used or not words:  # an empty row would have spoiled the numbers
+        return numeric
+    return not any(map(is_blank, table[words[0]].tolist()))
 
 
 def _rows(
