@@ -44,7 +44,7 @@ def load_nodes(args: argparse.Namespace, labelled: bool) -> Nodes:
         data: Any = gs.io.load_shard(args.file, args.node_data)
         count = data.graph.num_nodes
     else:
-        with gs.comm.checking("world"):
+        with gs.comm.checking():
             data = read_file(args.file, args)
         count = data.num_nodes
     if not isinstance(count, int):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -19,9 +20,19 @@ _VECTOR = 2048  # the rows that DuckDB handles at a time
 class Workspace:
     """A folder for what is kept on disk, a database that spills into it, and progress bars."""
 
-    def __init__(self, folder: Path, progress: bool) -> None:
-        self.folder, self._progress = folder, progress
+    def __init__(self, near: Path | None, progress: bool, cleanup: contextlib.ExitStack) -> None:
+        self._near, self._progress, self._cleanup = near, progress, cleanup
         self._connection: Any = None
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        """Made at first use: in TMPDIR if that is set, else beside `near`, as /tmp may be RAM."""
+        places = (
+            [] if self._near is None or "TMPDIR" in os.environ else self._near.resolve().parents
+        )
+        parent = next((place for place in places if os.access(place, os.W_OK)), None)
+        made = tempfile.TemporaryDirectory(prefix=".gnnscatter-", dir=parent)
+        return Path(self._cleanup.enter_context(made))
 
     def sql(self, query: str, *values: Any, **tables: Any) -> Any:
         """Run it on a cursor of its own, which sees the data frames `tables`."""
@@ -78,11 +89,9 @@ class Workspace:
 def workspace(
     name: object, near: Path | None = None, progress: bool = False
 ) -> Iterator[Workspace]:
-    """In TMPDIR if that is set, else beside `near`, since /tmp often is memory itself."""
-    places = [] if near is None or "TMPDIR" in os.environ else near.resolve().parents
-    parent = next((place for place in places if os.access(place, os.W_OK)), None)
-    with tempfile.TemporaryDirectory(prefix=".gnnscatter-", dir=parent) as folder:
-        space = Workspace(Path(folder), progress)
+    """DuckDB's errors become ValueErrors about the file `name`."""
+    with contextlib.ExitStack() as cleanup:
+        space = Workspace(near, progress, cleanup)
         try:
             yield space
         except Exception as error:
