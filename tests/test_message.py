@@ -389,6 +389,8 @@ def compiled(mesh, backend, fullgraph):
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
 def test_torch_compile(pool, compiler, fullgraph):
+    if pool.emulated and compiler == "inductor":
+        pytest.skip("Inductor needs a real card")
     pool.run(compiled, 2, compiler, fullgraph)
 
 

@@ -14,7 +14,7 @@ NODES = 23
 
 def graphs(mesh, folder):
     edges, others = torch.randint(NODES, (2, 2, 90))
-    x = torch.randn(NODES, 2, device=mesh.device)
+    x = torch.randn(NODES, 2).to(mesh.device)
     for way in "metis", torch.arange(NODES) % mesh.size, "balanced":
         first = gs.DistGraph.from_global(edges, NODES, partitioner=way)
         for like in first, first.partition, copy.deepcopy(first.partition):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as G
+from pool import EMULATED
 from pyg_reference import NODES, Arg, Sample, assert_exact, doubles, each_case
 from pyg_reference import WIDTH as C
 from reference import close, exact
@@ -339,6 +340,9 @@ def unseen_code(mesh):
         "a declared function": (InNumPy, [InNumPy]),
         "reversible": (G.models.GroupAddRev(G.SAGEConv(C // 2, C // 2), num_groups=2), ()),
     }
+
+    if EMULATED:  # whose storages cannot be resized
+        del steps["reversible"]
 
     def check(case):
         model = Wrapping(case[0])

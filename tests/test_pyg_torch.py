@@ -252,7 +252,7 @@ def aggregations(mesh):
     cases = {type(layer).__name__: layer for layer in layers}
     each_case(cases, lambda layer: assert_exact(mesh, Pooling(layer), (x, batch), None))
     with pytest.raises(NotImplementedError, match="MedianAggregation"):
-        median = gs.parallelize(Pooling(G.aggr.MedianAggregation()))
+        median = gs.parallelize(Pooling(G.aggr.MedianAggregation()).to(mesh.device))
         median(x.part(x.whole), batch.part(batch.whole))
     with doubles():  # with no graph, rows are in rank order, and this one needs them sorted
         s = Sample.make(mesh, owners="even")

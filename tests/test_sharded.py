@@ -153,7 +153,9 @@ def abandoned(mesh, where):
             with pytest.raises(ZeroDivisionError):
                 model(x).sum().backward()
         return
-    with pytest.raises(gs.RankFailure, match=rf"rank 1 did not arrive at DataParallel \({where}"):
+    ordered = where == "broadcast" and mesh.device.type == "cuda"  # within the first backward
+    call = r"DataParallel\.backward" if ordered else rf"DataParallel \({where}"
+    with pytest.raises(gs.RankFailure, match=f"rank 1 did not arrive at {call}"):
         model(x).sum().backward()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -146,9 +147,19 @@ def _check_none_disguised(values: tuple | list, mode: Splitting) -> None:
         elif type(x) is Tensor:
             if transforms_active() and isinstance(torch.func.debug_unwrap(x), RowShardedTensor):
                 refuse("a transform of torch.func (autograd.grad is exact)")
-            if has_storage(x) and (marks := vars(x.untyped_storage()).get(_HOLDS_ROWS)):  # noqa: SIM102
-                if marks[0] is mode.token and (x.storage_offset(), x.shape) in marks[1]:
+            if has_storage(x) and (marks := vars(x.untyped_storage()).get(_HOLDS_ROWS)):
+                known = marks[0] is mode.token and (x.storage_offset(), x.shape) in marks[1]
+                if known and not _is_called_by_the_bridge():
                     refuse("rows as a plain tensor, as torch.Tensor(x) or Variable(x) makes it")
+
+
+def _is_called_by_the_bridge() -> bool:
+    """Whose own code takes local rows apart on purpose."""
+    frames = itertools.dropwhile(lambda f: f.f_code.co_name != "__torch_function__", _frames())
+    homes = (frame.f_globals.get("__name__", "") for frame in itertools.islice(frames, 1, None))
+    return next((home for home in homes if not home.startswith("torch.")), "").startswith(
+        "gnnscatter."
+    )
 
 
 def _note_rows(local: Tensor, token: object) -> None:

@@ -85,7 +85,7 @@ class DistGraph:
         )
         shares = Partition(group.all_gather_json(edge_index.shape[1]))
         with torch.inference_mode(False):  # a graph may be used for training later
-            src, dst = (plain(ends.to(group.device, torch.int64)) for ends in edge_index)
+            src, dst = (plain(ends).to(group.device, torch.int64) for ends in edge_index)
             layouts = assign(ways[:sides], counts[:sides], src, dst, group)
             (sources, src_numbers), (targets, numbers) = layouts[0], layouts[-1]
             src, dst = src_numbers(src), numbers(dst)
