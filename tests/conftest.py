@@ -8,6 +8,19 @@ from pool import Pool
 BACKENDS = os.environ.get("GNNSCATTER_TEST_BACKENDS", "shm,torch").split(",")
 
 
+# These are about the transports. The others run on the second one only in `make test-all`.
+ON_EVERY_TRANSPORT = ("comm", "conformance", "faults", "in_flight", "ops", "traffic")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        is_second = given.get("backend") in BACKENDS[1:]
+        if is_second and item.path.stem.removeprefix("test_") not in ON_EVERY_TRANSPORT:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def pool():
     ranks = Pool()

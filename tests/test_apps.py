@@ -38,6 +38,7 @@ def test_shares_make_up_one_graph(kind):
     assert hub > 2000 if kind == "rmat" else hub < 120
 
 
+@pytest.mark.slow
 def test_training_does_not_depend_on_the_grid(pool):
     words = f"{GCN} --graph rmat --dtype float64 --mini-batch-size 3"
     runs = [

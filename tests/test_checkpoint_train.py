@@ -106,7 +106,9 @@ def _splits(mesh, folder):
     assert training_nodes(train_idx=mask, test_idx=~mask) == mask.tolist()
     assert training_nodes(train_mask=mask, test_mask=~mask) == mask.tolist()
     for wrong in [2, 4], [-1, 2], [2.5], mask[1:], [[1, 2]]:
-        with pytest.raises(ValueError, match="train_idx must list nodes from 0 to 3"):
+        with pytest.raises(
+            ValueError, match="train_idx must (be at least 0|be a list|hold integers)"
+        ):
             training_nodes(train_idx=wrong, test_idx=[0])
     gs.io.write_shards(gs.read_graph(folder / "edges.txt"), folder / "shards", 1)
     with pytest.raises(ValueError, match="pass --undirected to `gnnscatter partition`"):

@@ -147,6 +147,7 @@ def five_graphs(mesh):
     return compiler.graphs
 
 
+@pytest.mark.slow
 def test_five_graphs_compile_at_most_twice(pool):
     assert set(pool.run(five_graphs, 2)) <= {1, 2}
 

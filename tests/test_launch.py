@@ -118,7 +118,8 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("how", ["ctrl-c", pytest.param("launcher killed", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("how", ["ctrl-c", "launcher killed"])
+@pytest.mark.slow
 def test_spawn_leaves_nothing(tmp_path, how):
     before, script = shared_memory(), tmp_path / "job.py"
     script.write_text(SCRIPT)

@@ -384,7 +384,7 @@ def compiled(mesh, backend, fullgraph):
     close(*(gs.dist_message(fn, x, problem.graph, e) for fn in (inner, traced["filter"])))
 
 
-@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("fullgraph", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )

@@ -7,7 +7,7 @@ import torch
 from reference import aggregate, close, exact, uneven
 
 import gnnscatter as gs
-from gnnscatter.graph._metis import owners
+from gnnscatter.graph._metis import metis_owners as owners
 
 
 def grid(side):

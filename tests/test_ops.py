@@ -152,7 +152,7 @@ def test_operations_equal_plain_loops(run, size):
         run(check, size)
 
 
-@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_halves_and_integers(run, size):
     run(low_precision, size)
     run(half_gradients, size)

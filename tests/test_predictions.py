@@ -58,7 +58,9 @@ def _in_small_blocks(mesh, function, args):
         _outputs._BLOCK_BYTES = before
 
 
-@pytest.mark.parametrize("model", ["gcn", "sage", "gat"])
+@pytest.mark.parametrize(
+    "model", ["sage", *(pytest.param(m, marks=pytest.mark.slow) for m in ("gcn", "gat"))]
+)
 def test_train_and_predict(pool, folder, model):
     def run(ranks, command, words):
         function = train._train if command is train else predict._predict

@@ -173,7 +173,10 @@ def models(mesh):
     each_case(cases, lambda case: assert_exact(mesh, *case))
 
 
-@pytest.mark.parametrize(("size", "options"), [(1, {}), (2, {"backend": "torch"}), (3, {})])
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [(1, {}), pytest.param(2, {"backend": "torch"}, marks=pytest.mark.slow), (3, {})],
+)
 def test_models_are_exact(pool, size, options):
     pool.run(models, size, **options)
 
@@ -209,7 +212,9 @@ def training(mesh):
             assert not torch.overrides._get_current_function_mode_stack()
 
 
-@pytest.mark.parametrize(("size", "options"), [(3, {}), (4, {"graph_parallel": 2})])
+@pytest.mark.parametrize(
+    ("size", "options"), [(3, {}), pytest.param(4, {"graph_parallel": 2}, marks=pytest.mark.slow)]
+)
 def test_data_parallel_and_checkpointing(pool, size, options):
     pool.run(training, size, **options)
 
@@ -265,6 +270,7 @@ def copies(mesh):
     assert gone() is None
 
 
+@pytest.mark.slow
 def test_copies_compile_inference_and_autocast(pool):
     pool.run(copies, 3)
 

@@ -90,7 +90,7 @@ def models(mesh, seeds):
 
 
 @pytest.mark.parametrize(
-    ("size", "seeds"), [(3, range(10)), pytest.param(3, range(10, 100), marks=pytest.mark.slow),
+    ("size", "seeds"), [(3, range(6)), pytest.param(3, range(6, 100), marks=pytest.mark.slow),
     pytest.param(2, range(100, 160), marks=pytest.mark.slow)],
 )  # fmt: skip
 def test_random_models_are_exact(pool, size, seeds):
