@@ -274,6 +274,12 @@ def skip_frame(function: _F, callees: bool) -> _F:
     return function
 
 
+def running_eagerly() -> Any:
+    """A context in which compiled functions run as plain Python. Without dynamo there are none."""
+    loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if loaded else contextlib.nullcontext()
+
+
 def needs_one_graph() -> bool:
     """In code that dynamo is tracing: whether a graph break is an error, as with `fullgraph`."""
     from torch._dynamo.symbolic_convert import InstructionTranslator

@@ -107,7 +107,7 @@ def _splits(mesh, folder):
     assert training_nodes(train_mask=mask, test_mask=~mask) == mask.tolist()
     for wrong in [2, 4], [-1, 2], [2.5], mask[1:], [[1, 2]]:
         with pytest.raises(
-            ValueError, match="train_idx must (be at least 0|be a list|hold integers)"
+            ValueError, match=r"train_idx must (be at least 0|be a list|hold integers)"
         ):
             training_nodes(train_idx=wrong, test_idx=[0])
     gs.io.write_shards(gs.read_graph(folder / "edges.txt"), folder / "shards", 1)

@@ -83,7 +83,7 @@ def test_hidden_calls_are_intercepted(x):
         assert apply(x).equal(2 * x) and scripted(x).shape == (1,)
         checkpoint(torch.sin, x, use_reentrant=False)
     apply(x), scripted(x)
-    assert len(seen) == 3 and seen[2][1 + c.CHECKPOINT_OPTIONS] is x
+    assert seen[2][1 + c.CHECKPOINT_OPTIONS] is x and [args[0] for args in seen].count(Twice) == 1
     assert not c.defines_setup_context(Twice) and not c.has_forward_hooks(scripted)
     assert c.script_attribute(scripted.forward.owner, "bias").equal(scripted.bias)
     assert c.script_dtype(c.script_dtype(torch.float64)) is torch.float64
@@ -113,6 +113,13 @@ def wrappers(mesh):
 
 def test_ddp_and_fsdp(pool):
     pool.run(wrappers, 2, device="cpu")
+
+
+def test_compiled_functions_run_eagerly(x, graphs):
+    compiled = graphs.compile(lambda x: x + 1)
+    with c.running_eagerly():
+        compiled(x)
+    assert not graphs and compiled(x).equal(x + 1) and graphs
 
 
 def test_a_chunks_place():

@@ -57,7 +57,7 @@ class Scope(Splitting):
                 stack.enter_context(_compat.replaying_views())
                 stack.enter_context(_compat.with_torch_function())
                 stack.enter_context(ruling(False))
-                stack.enter_context(torch.compiler.set_stance("force_eager"))  # for compiled parts
+                stack.enter_context(_compat.running_eagerly())  # for compiled parts
                 if not any(mode is self for mode in _compat.function_modes()):
                     stack.enter_context(self)
                 yield

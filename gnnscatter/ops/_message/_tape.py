@@ -146,7 +146,8 @@ class OnEdges(TorchFunctionMode):
             if torch.compiler.is_compiling():
                 with self:
                     return fn(*arguments)
-            with _compat.with_torch_function(), self:  # a caller may have turned modes off
+            # A caller may have turned modes off, and the compiler would trace this one.
+            with _compat.running_eagerly(), _compat.with_torch_function(), self:
                 return fn(*arguments)
         finally:
             IN_A_MESSAGE.pop()
