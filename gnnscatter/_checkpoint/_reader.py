@@ -9,6 +9,7 @@ import itertools
 import json
 import math
 import pickle
+import pickletools
 import re
 import zipfile
 import zlib
@@ -58,6 +59,10 @@ class Reader:
         content = (folder / INDEX).read_bytes()
         if self._sums is not None:
             _checked(content, self._sums[INDEX], INDEX)
+        # Unpickling allocates whatever a length or a memo's number says. This pass checks them.
+        for opcode, number, _ in pickletools.genops(content):
+            if opcode.name.endswith("PUT") and number > len(content):  # type: ignore[operator]
+                raise ValueError("its index is no sound pickle")
         index = _Index(io.BytesIO(content)).load()
         self._arrays = index.state_dict_metadata
         self._places = {(each.fqn, each.offset): p for each, p in index.storage_data.items()}

@@ -159,6 +159,8 @@ def layout_of_names(text: Text, head: Head, columns: Columns | None, konect: boo
     ):
         names, fields = fields, _split(text.peek(), separator)
     width = len(names or fields)
+    if len(fields) > width:
+        raise text.error(f"the header names {width} columns, but this row has {len(fields)}", line)
     if width < 2:
         raise text.error(
             f"an edge needs a source and a target, but the row is {clipped(head.row)}", line

@@ -146,7 +146,7 @@ def _relabel(
         )
     tables = ["sources" if bipartite else "ids", "ids"]
     if kind is None:
-        kind = _number_ends(graph, space, names, skip, bipartite)
+        kind = _number_ends(graph, space, names, skip, bipartite, where)
     ends = [_ids.key(end, kind) if names else end for end in ("src", "dst")]
     frames = _ids.numbered_ends(space, ends, tables, skip)
     for frame in space.counted(frames, "joining", len, count - skip):
@@ -161,7 +161,9 @@ def _relabel(
             graph.arrays[end].append(numbers)
 
 
-def _number_ends(graph: Stored, space: Workspace, names: bool, skip: int, bipartite: bool) -> str:
+def _number_ends(
+    graph: Stored, space: Workspace, names: bool, skip: int, bipartite: bool, where: str
+) -> str:
     """Without a node table, the nodes are the ids that the edges name."""
     ends = [
         f"SELECT DISTINCT {end} AS id FROM edges WHERE rowid >= {skip}" for end in ("src", "dst")
@@ -169,7 +171,7 @@ def _number_ends(graph: Stored, space: Workspace, names: bool, skip: int, bipart
     space.sql(f"CREATE TABLE named AS {' UNION '.join(ends)}")
     kind = _ids.key_type(space, "named") if names else "BIGINT"
     if kind == "VARCHAR":
-        _check_none_missing(space)
+        _check_none_missing(space, where)
     sides = {"sources": ends[0], "ids": ends[1]} if bipartite else {"ids": "FROM named"}
     counts = []
     for table, rows in sides.items():
@@ -186,13 +188,13 @@ def _number_ends(graph: Stored, space: Workspace, names: bool, skip: int, bipart
     return kind
 
 
-def _check_none_missing(space: Workspace) -> None:
+def _check_none_missing(space: Workspace, where: str) -> None:
     """Among names, NA is Namibia. Among numbers it is a gap, which must not become a node."""
     words = f"FROM named WHERE {_ids.key('id', 'HUGEINT')} IS NULL"
     gap = "lower(id) IN ('na', 'n/a', 'nan', 'null', 'none', '?', '-')"
     count, gaps, example = space.one(f"SELECT count(*), count_if({gap}), min(id) {words}")
     if count and count == gaps:
-        raise ValueError(f"an edge must have both ends, but one is {example!r}; remove such rows")
+        raise ValueError(f"{where}: an edge must have both ends, but one is {example!r}; remove it")
 
 
 def _append_reverses(graph: Stored, masks: Iterable[tuple[slice, NDArray]]) -> None:
