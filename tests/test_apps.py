@@ -81,7 +81,16 @@ def with_a_wrong_operation(mesh, args):
             bench.measure(mesh, args)
 
 
-@pytest.mark.parametrize("case", [GCN, "gather", "scatter", f"mlp {LAYER}", f"attention {LAYER}"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        GCN,
+        "gather",
+        "scatter",
+        f"mlp {LAYER}",
+        pytest.param(f"attention {LAYER}", marks=pytest.mark.slow),
+    ],
+)
 def test_the_check_catches_a_wrong_result(pool, case):
     pool.run(with_a_wrong_operation, 2, parse(bench, f"{case} --num-rows 99 --out-rows 50"))
 

@@ -82,6 +82,7 @@ def test_halves_are_rounded_once(pool, dtype):
 
 
 @pytest.mark.parametrize("shape", [(5, 21), pytest.param((4, 16), marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_large_calls_take_the_kernels_of_their_shape(pool, shape):
     pool.run(first_derivatives, 1, [shape], 2100, torch.float32, 2e-5)
 

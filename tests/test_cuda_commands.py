@@ -16,6 +16,7 @@ SMALL = "--num-rows 300 --out-rows 900 --num-vertices 300 --graph rmat --num-epo
 
 
 @pytest.mark.parametrize("case", ["gather", "scatter", "gcn"])
+@pytest.mark.slow
 def test_the_benchmarks_pass_their_checks(emulated, case):
     figures = measure(emulated.run, 2, f"{case} {SMALL} --compare")
     assert (figures["backend"], figures["device"]) == ("nvshmem", "cuda")

@@ -35,7 +35,13 @@ def conform(mesh):
 
 
 @pytest.mark.parametrize("shared_card", [False, True], ids=["signals", "barriers"])
-@pytest.mark.parametrize(("size", "mapped"), ARRANGEMENTS)
+@pytest.mark.parametrize(
+    ("size", "mapped"),
+    [
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in ARRANGEMENTS[:-1]),
+        ARRANGEMENTS[-1],
+    ],
+)
 def test_conformance(emulated, size, mapped, shared_card):
     names, calls = emulated.run(conform, size, machine=Machine(mapped, shared_card))[0]
     assert ("fetch" in names) == (size > 1 and mapped == "all")

@@ -88,7 +88,16 @@ def each_case(mesh, check):
     return results
 
 
-@pytest.mark.parametrize("check", [grad, jvp, per_sample_gradients, functionalize, hessians])
+@pytest.mark.parametrize(
+    "check",
+    [
+        grad,
+        jvp,
+        per_sample_gradients,
+        functionalize,
+        pytest.param(hessians, marks=pytest.mark.slow),
+    ],
+)
 def test_a_transform_gives_plain_torchs_values(pool, check):
     pool.run(each_case, 3, check)
 

@@ -68,6 +68,7 @@ def test_the_readmes_layer(run):
     run(readme_layer, 3, code)
 
 
+@pytest.mark.slow
 def test_the_custom_layer_pages_script(tmp_path):
     page = (ROOT / "docs/custom-layers.md").read_text()
     (tmp_path / "script.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])

@@ -65,6 +65,7 @@ def _suspended(mesh, folder):
     return gs.comm.all_reduce(torch.ones(())).item()
 
 
+@pytest.mark.slow
 def test_a_job_that_is_suspended_goes_on(tmp_path):
     (folder := tmp_path / "ranks").mkdir()
     with Job(_suspended, 2, folder, timeout=3.0) as job:

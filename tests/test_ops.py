@@ -146,7 +146,7 @@ def nothing_anywhere(mesh):
         exact(own.grad, torch.zeros_like(own))
 
 
-@pytest.mark.parametrize("size", [1, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 4))])
+@pytest.mark.parametrize("size", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 4))])
 def test_operations_equal_plain_loops(run, size):
     for check in (indexed_forms, lbann_shapes, aggregate_forms, nothing_anywhere):
         run(check, size)

@@ -259,6 +259,7 @@ def test_a_time_is_no_weight_and_labels_are_no_graph(file, content, cause):
     assert gs.read_graph(file("g.txt", content), columns=(0, 1)).edge_weight is None
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_loses_an_array(file, tmp_path):
     np.savez(tmp_path / "g.npz", edge_index=[[0], [1]], x=[[1.0], [2.0]], y=[0, 1])
     whole, want = (tmp_path / "g.npz").read_bytes(), gs.read_graph(tmp_path / "g.npz")
@@ -408,6 +409,7 @@ def test_version_1_and_bipartite_shards_load_at_any_rank_count(pool, tmp_path, r
     pool.run(_regrouped, ranks, tmp_path, data)
 
 
+@pytest.mark.slow
 def test_streaming_finds_shuffled_communities(tmp_path):
     generator = torch.Generator().manual_seed(0)
     edges = torch.randint(500, (2, 16000), generator=generator) + 500 * (torch.arange(16000) % 4)
