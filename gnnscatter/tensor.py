@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._checks import check_dim, check_partition, check_rows, check_tensor
 from ._control import header, operation
-from ._engine import Call, Directory, Mark, Plan, checking, gather, ids_of, mark, numbered, planned
+from ._engine import Call, Directory, Plan, checking, gather, ids_of, mark_whole, numbered, planned
 from ._job import current_job
 from .partition import Partition, numbering_of, order_of
 
@@ -89,7 +89,9 @@ class DistTensor:
         op = "DistTensor.full"
         if self._by_id and numbering_of(self.partition) is not None:
             return in_order_of_ids(self, op)
-        return _replicated(take_rows(self, op, torch.arange(self.partition.total)))
+        return mark_whole(
+            take_rows(self, op, torch.arange(self.partition.total)), current_job().graph.size
+        )
 
     @operation("DistTensor.repartition")
     def repartition(self, partition: Partition) -> DistTensor:
@@ -180,11 +182,7 @@ def in_order_of_ids(x: DistTensor, op: str) -> Tensor:
     index = torch.arange(x.partition.total)
     if numbering_of(x.partition) is not None:
         index = take_rows(DistTensor(ids_of(x.partition), x.partition), op, index).argsort()
-    return _replicated(take_rows(x, op, index))
-
-
-def _replicated(whole: Tensor) -> Tensor:
-    return mark(whole, Mark.WHOLE) if current_job().graph.size > 1 else whole
+    return mark_whole(take_rows(x, op, index), current_job().graph.size)
 
 
 def knows_its_ids(x: DistTensor) -> bool:

@@ -107,8 +107,8 @@ def save(path: str | os.PathLike, state: dict[str, Any]) -> None:
         gathered = _to_first(world, written)
         with world.checking(), folders.explained("write", root):
             if world.rank == 0:
-                checksum = dcp.finish(folder, [chunk for chunks in gathered for chunk in chunks])
-                folders.commit(root, folder.name, checksum)
+                digest = dcp.finish(folder, [chunk for chunks in gathered for chunk in chunks])
+                folders.commit(root, folder.name, digest)
         world.check_collective(header("save"))
     except BaseException:
         if world.rank == 0:  # only its own files: a restarted job may be saving by now
@@ -141,10 +141,10 @@ def load(path: str | os.PathLike, state: dict[str, Any]) -> dict[str, Any]:
         root = Path(path)
         found = folders.current(root) if world.rank == 0 else None
     world.check_collective(header("load"))
-    name, checksum = world.all_gather_json(found)[0]
+    name, digest = world.all_gather_json(found)[0]
     with world.checking():
         with folders.explained("read", root):
-            reader = Reader(root / name, checksum)
+            reader = Reader(root / name, digest)
             stored = reader.outline()
         restoration = Restoration(state, stored["state"])
         pieces = {}

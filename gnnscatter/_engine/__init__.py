@@ -23,7 +23,7 @@ from ._plan import (
     shared_sizes,
 )
 from ._refusal import AXES, checked_axis, checking, refuse
-from ._replicated import Mark, counted_right, leaves_below, mark, mark_summed
+from ._replicated import Mark, counted_right, leaves_below, mark, mark_summed, mark_whole
 from ._routing import Gather, owners_of
 from ._stages import PLAIN, WIDENED, Epilogue, Mixed, Stage, Sum
 
@@ -66,6 +66,7 @@ __all__ = [
     "leaves_below",
     "mark",
     "mark_summed",
+    "mark_whole",
     "new_handle",
     "numbered",
     "owners_of",

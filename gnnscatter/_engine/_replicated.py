@@ -53,6 +53,11 @@ def mark(tensor: Tensor, kind: Mark, also: Callable[[Any], str | None] | None = 
     return tensor
 
 
+def mark_whole(tensor: Tensor, ranks: int) -> Tensor:
+    """Mark and return a result that `ranks` ranks hold alike. A single rank counts it once."""
+    return mark(tensor, Mark.WHOLE) if ranks > 1 else tensor
+
+
 def mark_summed(accumulator: Any) -> None:
     """Mark the node that adds to a parameter's gradient."""
     _compat.before_each_backward(_check)
@@ -81,8 +86,9 @@ def _check(outputs: tuple, accumulates: bool) -> None:
 def leaves_below(top: Any) -> list[Tensor]:
     nodes, seen = [top], {top}
     for node in nodes:
-        nodes += [child for child in dict.fromkeys(_inputs(node)) if child not in seen]
-        seen.update(_inputs(node))
+        new = [child for child in dict.fromkeys(_inputs(node)) if child not in seen]
+        nodes += new
+        seen.update(new)
     return [node.variable for node in nodes if hasattr(node, "variable")]
 
 

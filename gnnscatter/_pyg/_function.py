@@ -17,7 +17,7 @@ from ..comm import all_reduce
 from ._tensor import RowShardedTensor, graph_of, on_mesh, rows_of, ruling, split, whole
 
 
-def _kind(x: Any) -> tuple | None:
+def kind_of(x: Any) -> tuple | None:
     return (x.rows, x.axis, graph_of(x)) if isinstance(x, RowShardedTensor) else None
 
 
@@ -72,7 +72,7 @@ class _Call:
 
     def __init__(self, function: Any, scope: Any, args: tuple, names: list[str]) -> None:
         self.function, self.scope, self.args, self.names = function, scope, args, names
-        self.inputs = list(map(_kind, args))
+        self.inputs = list(map(kind_of, args))
         self.outputs: list = []
         self.saved: list = []
 
@@ -101,8 +101,8 @@ class _OnRows(torch.autograd.Function):
         for method, tensors in named_tensors.items():
             getattr(ctx, method)(*map(local, tensors))
         several = results if isinstance(results, tuple) else (results,)
-        call.saved = list(map(_kind, named_tensors.get("save_for_backward", ())))
-        call.outputs = list(map(_kind, several))
+        call.saved = list(map(kind_of, named_tensors.get("save_for_backward", ())))
+        call.outputs = list(map(kind_of, several))
         return tuple(map(local, several)) if several is results else local(results)
 
     @staticmethod

@@ -12,14 +12,13 @@ from torch.utils.checkpoint import CheckpointFunction
 from .. import _compat
 from .._compat import CHECKPOINT_OPTIONS, tree_map_only
 from .._parallel import ShardedParameter
-from ._function import apply_to_rows
+from ._function import apply_to_rows, kind_of
 from ._row_wise import on_local_rows
 from ._script import interpret
 from ._tensor import (
     Count,
     RowShardedTensor,
     Splitting,
-    graph_of,
     in_model_code,
     ruling,
     split,
@@ -71,9 +70,7 @@ class Scope(Splitting):
 
         A saved tensor may come back plain, as it does through an outer checkpoint or from the host.
         """
-        kinds = [
-            (x.rows, x.axis, graph_of(x)) if isinstance(x, RowShardedTensor) else None for x in args
-        ]
+        kinds = [kind_of(x) for x in args]
 
         def restored(x: Any, kind: Any) -> Any:
             if kind is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._checks import check_choice, check_count, check_dim, differ
 from .._control import Group, header, operation
-from .._engine import AXES, Call, Mark, checked_axis, checking, mark
+from .._engine import AXES, Call, checked_axis, checking, mark_whole
 from .._job import current_job
 from ..partition import Partition
 from . import _collective_ops as ops
@@ -52,11 +52,11 @@ def all_reduce(
         _check_summable(t, group)
     if reduce in ("sum", "mean"):
         summed = ops.all_reduce.begin(Call(op, axis), t, reduce)
-        return result_or_handle(lambda: _replicated(summed(), group), op, async_op)
+        return result_or_handle(lambda: mark_whole(summed(), group.size), op, async_op)
     call, ones = Call(f"{op} (reduce={reduce})", axis), _on_host([1] * group.size)
     stacked = ops.all_gather.begin(call, t[None], ones, group.size, 0, group.size)
     pick = torch.amax if reduce == "max" else torch.amin
-    return result_or_handle(lambda: _replicated(pick(stacked()[0], 0), group), op, async_op)
+    return result_or_handle(lambda: mark_whole(pick(stacked()[0], 0), group.size), op, async_op)
 
 
 @operation("all_gather", traceable=True)
@@ -70,7 +70,9 @@ def all_gather(t: Tensor, axis: str = "graph", *, dim: int = 0, async_op: bool =
         t = torch.atleast_1d(check_sendable("t", t, group, dual=True))
         dim = check_dim("t", t, dim)
     joined = ops.all_gather.begin(Call(op, axis), t.movedim(dim, 0), None, None, dim, group.size)
-    return result_or_handle(lambda: _replicated(_restored(joined()[0], dim), group), op, async_op)
+    return result_or_handle(
+        lambda: mark_whole(_restored(joined()[0], dim), group.size), op, async_op
+    )
 
 
 @operation("reduce_scatter", traceable=True)
@@ -169,10 +171,6 @@ def barrier(axis: str = "graph", *, async_op: bool = False) -> Any:
     """
     _group(axis).check_collective(header("barrier", axis=axis))
     return result_or_handle(lambda: None, "barrier", async_op)
-
-
-def _replicated(result: Tensor, group: Group) -> Tensor:
-    return mark(result, Mark.WHOLE) if group.size > 1 else result
 
 
 def _on_host(sizes: Sequence[int]) -> Tensor:

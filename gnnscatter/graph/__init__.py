@@ -13,7 +13,6 @@ from ._metis import metis_owners as metis_owners
 from ._metis import weighted_owners as weighted_owners
 from ._partitioners import NAMES as NAMES
 from ._partitioners import checksum as checksum
-from ._partitioners import has_two_sides as has_two_sides
 from ._partitioners import nodes_with_ids as nodes_with_ids
 from ._partitioners import range_owners as range_owners
 from ._partitioners import renumber as renumber

@@ -152,10 +152,13 @@ def _with_arrays(graph: GraphData, path: Path, may_grow: bool) -> GraphData:
     from ._node_arrays import read_node_arrays, rows_in
 
     count = graph.num_nodes if isinstance(graph.num_nodes, int) else graph.num_nodes[1]
-    if may_grow and graph.original_ids is None and isinstance(graph.num_nodes, int):
-        graph = dataclasses.replace(graph, num_nodes=(count := max(count, rows_in(path))))
-    if may_grow and count > rows_in(path):
-        check_sparse_ids(str(path), count, graph.edge_index.shape[1])
+    if may_grow:
+        rows = rows_in(path)
+        if graph.original_ids is None and isinstance(graph.num_nodes, int):
+            count = max(count, rows)
+            graph = dataclasses.replace(graph, num_nodes=count)
+        if count > rows:
+            check_sparse_ids(str(path), count, graph.edge_index.shape[1])
     check_memory(str(path), f"rows for {count:,} nodes", 32 * count)
     fields: Any = read_node_arrays(path, count, np.arange(count), graph.original_ids)
     return dataclasses.replace(graph, **fields)
