@@ -42,6 +42,21 @@ def named(data):
     return [(ids[u], ids[v]) for u, v in data.edge_index.T.tolist()]
 
 
+def test_a_node_table_does_not_drop_the_files_own_node_data(file, tmp_path):
+    graph = tmp_path / "g.npz"
+    np.savez(graph, edge_index=[[0], [1]], x=[[1.0], [2.0]], y=[0, 1])
+    features = file("features.csv", "id,f\n0,5\n1,6\n")
+    with pytest.raises(ValueError, match="but lacks y;"):
+        gs.read_graph(graph, node_data=features)
+    with pytest.raises(ValueError, match="but lacks y;"):
+        gs.io.partition_file(graph, tmp_path / "shards", 2, node_data=features)
+    both = gs.read_graph(graph, node_data=file("both.csv", "id,f,label\n0,5,1\n1,6,0\n"))
+    assert (both.x.tolist(), both.y.tolist()) == ([[5], [6]], [1, 0])
+    np.savez(tmp_path / "n.npz", x=[[5.0], [6.0]])
+    kept = gs.read_graph(graph, node_data=tmp_path / "n.npz")
+    assert (kept.x.tolist(), kept.y.tolist()) == ([[5], [6]], [0, 1])
+
+
 @pytest.mark.parametrize(
     ("content", "edges"),
     [

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._checks import check_count
-from ._data import GraphData, lacks_reverse, with_reverses
+from ._data import SPLITS, GraphData, lacks_reverse, with_reverses
 from ._database import Workspace, workspace
 from ._limits import MAX_NODES, check_expansion, check_memory, check_sparse_ids
 from .formats import NodeColumns
@@ -121,6 +121,8 @@ def read_in(space: Workspace, path: Path, options: Options, on_disk: bool) -> An
             raise TypeError(f"node_columns must be a gs.io.NodeColumns, but is {named!r}")
         nodes = NodeTable(Path(str(options.node_data)), named, space) if options.has_table else None
         stored = stored_graph(graph, nodes, options.relabel, space, where)
+        if not listed:
+            _check_none_lost(graph, stored.arrays, where)
         if on_disk:
             stored.num_nodes = _node_count(where, stored.num_nodes, options)
             if options.undirected:
@@ -145,6 +147,16 @@ def read_in(space: Workspace, path: Path, options: Options, on_disk: bool) -> An
         return graph
     check_memory(where, "the reverses", 64 * graph.edge_index.shape[1])
     return with_reverses(graph, lacks_reverse(graph.edge_index.numpy(), graph.num_nodes))
+
+
+def _check_none_lost(graph: GraphData, from_table: dict[str, Any], where: str) -> None:
+    """A node table numbers the nodes anew, so the file's own rows cannot be kept beside it."""
+    own = [name for name in ("x", "y", *SPLITS, "batch") if getattr(graph, name) is not None]
+    if lost := [name for name in own if name not in from_table]:
+        raise ValueError(
+            f"{where}: a node table must replace all node data of the file, but lacks "
+            f"{', '.join(lost)}; add those columns, or pass node_data as an .npz, which keeps them"
+        )
 
 
 def _with_arrays(graph: GraphData, path: Path, may_grow: bool) -> GraphData:
