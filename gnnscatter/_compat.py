@@ -8,7 +8,7 @@ import functools
 import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -145,6 +145,22 @@ def aten_overloads(name: str) -> list[Any]:
 
 def make_subclass(kind: type, data: Tensor, requires_grad: bool) -> Any:
     return Tensor._make_subclass(kind, data, requires_grad)
+
+
+def without_memory(kind: type, shape: Sequence[int], like: Tensor) -> Any:
+    """An instance of a subclass that has `__torch_dispatch__`, with no data and no history."""
+    result: Any = Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+    _C._set_throw_on_mutable_data_ptr(result)  # else C++ gets a null pointer
+    return result
+
+
+def is_missing_memory(error: RuntimeError) -> bool:
+    """Whether C++ has asked such a tensor for its data."""
+    return any(text in str(error) for text in ("access data pointer", "data is not allocated"))
+
+
+#: Two Python objects trade what C++ and autograd know of them.
+swap_contents: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
 
 
 def is_only_reference(storages: list[torch.UntypedStorage], place: int) -> bool:

@@ -62,6 +62,25 @@ class Twice(torch.autograd.Function):
         return 2 * x
 
 
+class Hollow(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, *args, **kwargs):
+        raise KeyError("dispatched")
+
+
+def test_a_tensor_without_memory(x):
+    hollow = c.without_memory(Hollow, x.shape, x)
+    with pytest.raises(KeyError, match="dispatched"):
+        hollow.sum()
+    with pytest.raises(RuntimeError) as caught:
+        torch.utils.dlpack.to_dlpack(hollow)
+    assert c.is_missing_memory(caught.value) and not c.is_missing_memory(RuntimeError("other"))
+    c.swap_contents(hollow, 2 * x)
+    assert torch.autograd.grad(hollow.sum(), x)[0].eq(2).all()
+
+
 def test_references_to_a_storage():
     storages = [torch.UntypedStorage(8)]
     assert c.is_only_reference(storages, 0)

@@ -1,8 +1,15 @@
 """What users of PyTorch do with a model, beside calling its forward."""
 
 import copy
+import functools
+import importlib
 import io
+import subprocess
+import sys
+import sysconfig
 import warnings
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +21,7 @@ from pyg_reference import WIDTH as C
 from reference import close, exact
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
+from torch.utils import cpp_extension
 from torch.utils.checkpoint import checkpoint
 from torch_geometric.explain import Explainer, GNNExplainer
 
@@ -172,6 +180,31 @@ def hooks(mesh):
     torch.save(on_the_host, file := io.BytesIO())
     close(torch.load(io.BytesIO(file.getvalue())), x.part(want).cpu())
     assert len(model.convs[0]._forward_hooks) == 1
+
+
+def functions_on_kept_rows(mesh):
+    s, plain, kept = Sample.make(mesh), G.GCN(C, 5, 2), []
+    x, model = s.nodes(), ours(mesh, plain)
+    for each in plain, model:
+        each.convs[0].register_forward_hook(lambda _, i, y: kept.append(y))
+    plain(x.whole, s.edge_index), model(x.part(x.whole), s.graph)
+    InNumPy.apply(kept[0]).sin().mean().backward()
+    gs.mean_loss(InNumPy.apply(kept[1]).sin()).backward()
+    close(gs.comm.all_reduce(model.convs[0].bias.grad), plain.convs[0].bias.grad)
+    ours(mesh, Wrapping(lambda y: kept.append(y) or y))(x.part(x.whole), s.graph)  # by no hook
+    for use in InNumPy.apply, lambda y: checkpoint(torch.sin, y, use_reentrant=True):
+        with pytest.raises(NotImplementedError, match=r"the autograd\.Function"):
+            use(kept[2])
+
+
+def backward_hooks(mesh):
+    s, plain, seen = Sample.make(mesh), G.GCN(C, 5, 2), []
+    x, model = s.nodes(), ours(mesh, plain)
+    for each in plain, model:
+        each.convs[1].register_full_backward_hook(lambda _, i, y: seen.append((i[0], y[0])))
+    plain(x.whole, s.edge_index).sin().mean().backward()
+    gs.mean_loss(model(x.part(x.whole), s.graph).sin()).backward()
+    close(seen[1], [x.part(grad) for grad in seen[0]])
 
 
 class Repeatable(GNNExplainer):
@@ -372,6 +405,54 @@ def test_a_false_claim_of_row_wise_is_found():
         )
 
 
+EXTENSION = """
+torch::Tensor by_operators(torch::Tensor x) { return x - x.mean(0); }
+void by_pointers(torch::Tensor x, torch::Tensor out) {
+  for (int64_t i = 0; i < x.numel(); ++i)
+    out.mutable_data_ptr<double>()[i] = 2 * x.const_data_ptr<double>()[i];
+}
+PYBIND11_MODULE(extension, m) {
+  m.def("by_operators", by_operators).def("by_pointers", by_pointers);
+}
+"""
+
+
+class Extended(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def forward(self, x):
+        function = getattr(sys.modules["extension"], self.name)
+        if self.name == "by_operators":
+            return function(x)
+        function(x.contiguous(), out := torch.empty_like(x))
+        return x * out
+
+
+def extension(mesh, folder):
+    with mock.patch.object(sys, "path", [folder]):
+        importlib.import_module("extension")
+    s = Sample.make(mesh)
+    x = s.nodes()
+    for name in "by_operators", "by_pointers":
+        with pytest.raises(NotImplementedError, match=r"Extended in Wrapping uses .* C\+\+"):
+            ours(mesh, Wrapping(Extended(name)))(x.part(x.whole), s.graph)
+    declare = functools.partial(gs.parallelize, row_wise=[Extended])
+    assert_exact(mesh, Wrapping(Extended("by_pointers")), (x, s.index), x, prepare=declare)
+
+
+@pytest.mark.slow
+def test_a_cpp_extension_is_refused_until_it_is_declared(pool, tmp_path):
+    root = Path(torch.__file__).parent
+    headers = [*cpp_extension.include_paths(), sysconfig.get_path("include")]
+    command = ["g++", "-std=c++20", "-w", "-shared", "-fPIC", *(f"-I{path}" for path in headers)]
+    command += ["-xc++", "-", f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
+    source = f"#include <torch/extension.h>{EXTENSION}"
+    subprocess.run([*command, "-o", tmp_path / "extension.so"], input=source.encode(), check=True)
+    pool.run(in_doubles, 3, functools.partial(extension, folder=str(tmp_path)), device="cpu")
+
+
 def in_doubles(mesh, check):
     with doubles():
         return check(mesh)
@@ -384,6 +465,8 @@ def in_doubles(mesh, check):
         attributes,
         buffers,
         hooks,
+        functions_on_kept_rows,
+        backward_hooks,
         explaining,
         label_propagation,
         sparse_features,

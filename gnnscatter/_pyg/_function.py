@@ -21,8 +21,8 @@ def kind_of(x: Any) -> tuple | None:
     return (x.rows, x.axis, graph_of(x)) if isinstance(x, RowShardedTensor) else None
 
 
-def _seen(x: Any, kind: tuple | None) -> Any:
-    """What the user's code gets for `x`."""
+def as_kind(x: Any, kind: tuple | None) -> Any:
+    """What the model's code gets for `x`, which autograd knows as a plain tensor."""
     if kind is None or x is None:
         return x
     x = split(x, *kind[:2])
@@ -64,7 +64,7 @@ class _Context:
     @property
     def saved_tensors(self) -> tuple[Tensor, ...]:
         with ruling(True), torch.enable_grad():
-            return tuple(map(_seen, self._ctx.saved_tensors, self._ctx.bridge.saved))
+            return tuple(map(as_kind, self._ctx.saved_tensors, self._ctx.bridge.saved))
 
 
 class _Call:
@@ -109,7 +109,7 @@ class _OnRows(torch.autograd.Function):
     def backward(ctx: Any, *shares: Any) -> tuple:
         call = ctx.bridge
         grads = [
-            on_mesh(all_reduce, grad) if kind is None and grad is not None else _seen(grad, kind)
+            on_mesh(all_reduce, grad) if kind is None and grad is not None else as_kind(grad, kind)
             for grad, kind in zip(shares, call.outputs, strict=True)
         ]
         with call.scope.entered():
@@ -135,5 +135,5 @@ def apply_to_rows(function: Any, scope: Any, args: tuple, kwargs: dict[str, Any]
         given = [x.local if isinstance(x, RowShardedTensor) else x for x in args]
         results = apply_function(_OnRows, call, *given)
         if isinstance(results, tuple):
-            return tuple(map(_seen, results, call.outputs))
-        return _seen(results, call.outputs[0])
+            return tuple(map(as_kind, results, call.outputs))
+        return as_kind(results, call.outputs[0])

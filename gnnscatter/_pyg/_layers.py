@@ -59,10 +59,7 @@ class Override:
     __wrapped__ = original  # for inspect.signature
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        result = self.function(self, *args, **kwargs)
-        if isinstance(result, RowShardedTensor) and (mode := in_model_code()) is not None:
-            mode.note(result)
-        return result
+        return self.function(self, *args, **kwargs)
 
 
 def _pyg_names(layer: nn.Module) -> list[str]:

@@ -28,7 +28,7 @@ from ._layers import Override, check_supported, declare_row_wise, override_layer
 from ._layout import share
 from ._methods import held_by, methods_of
 from ._scope import Scope
-from ._tensor import RowShardedTensor, keep, refuse, seeded, splits_in, splitting
+from ._tensor import RowShardedTensor, refuse, seeded, splits_in, splitting
 
 _M = TypeVar("_M", bound=nn.Module)
 # Those beside torch's. PyG's negative sampling draws from Python's.
@@ -167,8 +167,6 @@ def _run(method: Override, args: tuple, kwargs: dict[str, Any]) -> Any:
         held, arguments = mapped(held, call.inward), mapped(arguments, call.inward)
         args = tuple(map(arguments.pop, names))
         scope = Scope([(*places[name], held[name]) for name in held], call.parameters, row_wise)
-        for x in splits_in(args, arguments):
-            scope.note(x)
         scope.may_train = _is_explainer(model)
         with _equal_random_numbers(call.notes), _watching_hooks(model, scope), scope.entered():
             results = method.original(*args, **arguments)
@@ -217,13 +215,14 @@ def _watching_hooks(model: nn.Module, scope: Scope) -> Iterator[None]:
     """Mark the tensors that forward hooks get or make, since they may keep them for later."""
 
     def begin(_: nn.Module, *given: Any) -> None:
-        keep(given)
+        scope.keep(given)
         scope.in_hooks += 1
 
     def end(*_: Any) -> None:
         scope.in_hooks -= 1
 
     with contextlib.ExitStack() as handles:
+        handles.callback(scope.hand_over)
         for layer in filter(has_forward_hooks, list(model.modules())[1:]):
             for register in layer.register_forward_pre_hook, layer.register_forward_hook:
                 handles.enter_context(register(begin, prepend=True, with_kwargs=True))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import itertools
 import threading
-from collections.abc import Callable, Iterator
+import traceback
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -18,13 +19,15 @@ from .._compat import (
     aten_overloads,
     function_modes,
     functions_named,
-    has_storage,
     is_forward_grad_enabled,
+    is_missing_memory,
     is_pointwise_operator,
+    swap_contents,
     transforms_active,
     tree_leaves,
     tree_map_only,
     version,
+    without_memory,
     without_torch_function,
 )
 from .._engine import Plan
@@ -42,7 +45,9 @@ RULES: dict[Any, Rule] = {}
 ALWAYS: dict[Any, Rule] = {}
 _OF_THE_PARAMETER = "device dtype requires_grad __hash__ is_leaf grad"
 _SAME_ON_ALL_SHARDS = {f for name in _OF_THE_PARAMETER.split() for f in functions_named(name)}
-_HOLDS_ROWS = "gnnscatter_rows"  # on a storage: the views of it that are split in one call
+_UNSEEN = (
+    "rows in code that torch cannot see into, such as a C++ extension, DLPack or torch.Tensor(x)"
+)
 _thread = threading.local()
 
 
@@ -56,22 +61,17 @@ class Count(int):
 
 
 class RowShardedTensor(Tensor):
-    """To autograd and the kernels this is `local`; to Python it is the tensor of all ranks' rows.
+    """To Python this is the tensor of all ranks' rows. The rules compute on `local`, this rank's.
 
-    A plain tensor that meets one is taken to be whole, and equal on all ranks.
+    It has no memory itself, so code that gets past the rules raises, where it would have taken this
+    rank's rows for all. A plain tensor that meets one is taken to be whole, and equal on all ranks.
     """
 
+    local: Tensor
     rows: Layout
     axis: int
     graph: DistGraph | None = None  # if this is a graph's edge_index
     kept = False  # whether a forward hook has had it. Outside the model it then is just `local`.
-
-    @property
-    def local(self) -> Tensor:
-        with without_torch_function():
-            local = self.as_subclass(Tensor)
-        pass_on(self, local)
-        return local
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -80,11 +80,15 @@ class RowShardedTensor(Tensor):
             if not recomputing() and all(x.kept for x in splits_in(args, kwargs)):
                 with without_torch_function():
                     if RULES.get(func) is not RULES[Tensor.dim]:
-                        args, kwargs = tree_map_only(cls, lambda x: x.local, (args, kwargs))
+                        args, kwargs = locals_in((args, kwargs))
                     return func(*args, **kwargs)
             if not is_forward_grad_enabled():
                 _check_autograd_function()
         return _dispatch(func, True, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+        refuse(_UNSEEN)
 
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:  # torch asks no subclass about it
         return _dispatch(Tensor.set_, True, (self, *args), kwargs)
@@ -103,13 +107,14 @@ class Splitting(TorchFunctionMode):
     Attributes:
         may_train: whether the model may call `backward`.
         in_hooks: how many forward hooks are running.
+        hooked: weak references to the split tensors that they have got or made.
         copies: for each slice that had to be copied, both tensors and their versions.
     """
 
     def __init__(self, as_rows: Callable[[Any], RowShardedTensor]) -> None:
         super().__init__()
         self.as_rows, self.may_train, self.in_hooks = as_rows, False, 0
-        self.token = object()  # stands for this call, without keeping it alive
+        self.hooked: list[weakref.ref[RowShardedTensor]] = []
         self.copies: list[tuple[Tensor, int]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -120,60 +125,47 @@ class Splitting(TorchFunctionMode):
         if _holds(values, ShardedParameter) and func not in _SAME_ON_ALL_SHARDS:
             args, kwargs = tree_map_only(ShardedParameter, self.as_rows, (args, kwargs))
             splits = True
-        _check_none_disguised(values, self)
+        if transforms_active():
+            _check_none_transformed(values)
         outer, _thread.mode = current_mode(), self
         try:
             results = _dispatch(func, splits, args, kwargs)
         finally:
             _thread.mode = outer
         if self.in_hooks:
-            keep(results)
-        for y in results if isinstance(results, tuple | list) else (results,):
-            if isinstance(y, RowShardedTensor):
-                self.note(y)
+            self.keep(results)
         return results
 
-    def note(self, x: RowShardedTensor) -> None:
-        """Remember its memory, so that a plain tensor on it is known for what it is."""
-        if len(x.rows.partition.sizes) > 1:
-            _note_rows(x, self.token)
+    def keep(self, values: Any) -> None:
+        for x in splits_in(values):
+            x.kept = True
+            self.hooked.append(weakref.ref(x))
+
+    def hand_over(self) -> None:
+        """After the call: give what hooks have kept the memory and the history of its rows."""
+        with without_torch_function(), torch.enable_grad():
+            for x in {id(x): x for ref in self.hooked if (x := ref()) is not None}.values():
+                swap_contents(x, x.local.as_subclass(Tensor))
+        self.hooked.clear()
 
 
-def _check_none_disguised(values: tuple | list, mode: Splitting) -> None:
-    """A few ways lead from a split tensor to a plain one unseen. That would pass for whole."""
-    for x in values:
-        if isinstance(x, tuple | list):
-            _check_none_disguised(x, mode)
-        elif type(x) is Tensor:
-            if transforms_active() and isinstance(torch.func.debug_unwrap(x), RowShardedTensor):
-                refuse("a transform of torch.func (autograd.grad is exact)")
-            if has_storage(x) and (marks := vars(x.untyped_storage()).get(_HOLDS_ROWS)):
-                known = marks[0] is mode.token and (x.storage_offset(), x.shape) in marks[1]
-                if known and not _is_called_by_the_bridge():
-                    refuse("rows as a plain tensor, as torch.Tensor(x) or Variable(x) makes it")
+def _check_none_transformed(values: tuple) -> None:
+    """`torch.func` wraps a split tensor in one that looks plain."""
+    for x in tree_leaves(values):
+        if type(x) is Tensor and isinstance(torch.func.debug_unwrap(x), RowShardedTensor):
+            refuse("a transform of torch.func (autograd.grad is exact)")
 
 
-def _is_called_by_the_bridge() -> bool:
-    """Whose own code takes local rows apart on purpose."""
-    frames = itertools.dropwhile(lambda f: f.f_code.co_name != "__torch_function__", _frames())
-    homes = (frame.f_globals.get("__name__", "") for frame in itertools.islice(frames, 1, None))
-    return next((home for home in homes if not home.startswith("torch.")), "").startswith(
-        "gnnscatter."
-    )
-
-
-def _note_rows(local: Tensor, token: object) -> None:
-    with without_torch_function():
-        if has_storage(local):
-            notes = vars(local.untyped_storage())
-            if notes.get(_HOLDS_ROWS, (None,))[0] is not token:
-                notes[_HOLDS_ROWS] = token, set()
-            notes[_HOLDS_ROWS][1].add((local.storage_offset(), local.shape))
-
-
-def keep(values: Any) -> None:
-    for x in splits_in(values):
-        x.kept = True
+@contextlib.contextmanager
+def refusing_unseen_code() -> Iterator[None]:
+    """Add the module's name and the fix to torch's error for reading a split tensor's memory."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_missing_memory(error):
+            raise
+        inward = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        refuse(_UNSEEN, reversed(inward))
 
 
 def current_mode() -> Splitting | None:
@@ -291,18 +283,20 @@ def _frames() -> Iterator[Any]:
 
 
 def _check_autograd_function() -> None:
-    """Outside the model, a user's `backward` would get local gradients, yet read them as whole."""
+    """Outside the model it would get a tensor with no history, and drop its gradient."""
     for frame in _frames():
         if frame.f_code is torch.autograd.Function.apply.__func__.__code__:  # type: ignore[attr-defined]
-            function = frame.f_locals["cls"]
-            if not function.__module__.startswith("torch."):
-                refuse(f"the autograd.Function {function.__name__}")
+            if splits_in(frame.f_locals["args"]):
+                refuse(f"the autograd.Function {frame.f_locals['cls'].__name__}")
             return
 
 
-def refuse(what: str) -> NoReturn:
-    """All ranks run the same code on the same shapes, so all of them arrive here."""
-    owners = (frame.f_locals.get("self") for frame in _frames())
+def refuse(what: str, left: Iterable[Any] = ()) -> NoReturn:
+    """All ranks run the same code on the same shapes, so all of them arrive here.
+
+    `left` are the frames that an exception has left on its way here, the innermost first.
+    """
+    owners = (frame.f_locals.get("self") for frame in (*left, *_frames()))
     names = dict.fromkeys(type(owner).__name__ for owner in owners if isinstance(owner, nn.Module))
     raise NotImplementedError(
         f"{' in '.join(names) or 'this code'} uses {what}, which gs.parallelize cannot compute "
@@ -313,11 +307,24 @@ def refuse(what: str) -> NoReturn:
 
 
 def split(local: Tensor, rows: Layout, axis: int) -> RowShardedTensor:
+    """On a view of `local`, so that `requires_grad_` and the like leave the caller's tensor be."""
     with without_torch_function():
-        result = local.as_subclass(RowShardedTensor)
-    result.rows, result.axis = rows, axis
-    pass_on(local, result)
+        view = local.as_subclass(Tensor)
+    pass_on(local, view)
+    return standing_for(view, rows, axis)
+
+
+def standing_for(local: Tensor, rows: Layout, axis: int) -> RowShardedTensor:
+    """On `local` itself."""
+    with without_torch_function():
+        result = without_memory(RowShardedTensor, replaced(local.shape, axis, rows.total), local)
+    result.local, result.rows, result.axis = local, rows, axis
     return result
+
+
+def locals_in(values: Any) -> Any:
+    """The same structure, with this rank's rows for each split tensor."""
+    return tree_map_only(RowShardedTensor, lambda x: x.local, values)
 
 
 def split_all(results: Any, rows: Layout, axis: int) -> Any:
@@ -334,7 +341,7 @@ def shape_of(x: Tensor) -> torch.Size:
     count = Count(x.rows.total)
     count.layout = x.rows
     with without_torch_function():
-        return torch.Size(replaced(x.shape, x.axis, count))
+        return torch.Size(replaced(x.local.shape, x.axis, count))
 
 
 def replaced(values: Any, place: int, value: Any) -> list:
@@ -343,11 +350,9 @@ def replaced(values: Any, place: int, value: Any) -> list:
 
 def graph_of(edge_index: object) -> DistGraph | None:
     """The graph, if this is its edge_index and has not been changed."""
-    return (
-        edge_index.graph
-        if isinstance(edge_index, RowShardedTensor) and edge_index.graph and not version(edge_index)
-        else None
-    )
+    if not isinstance(edge_index, RowShardedTensor) or edge_index.graph is None:
+        return None
+    return None if version(edge_index.local) else edge_index.graph
 
 
 def on_mesh(collective: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

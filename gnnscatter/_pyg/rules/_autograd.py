@@ -10,24 +10,38 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._compat import tree_map_only, without_torch_function
+from ..._compat import without_torch_function
 from ..._engine import counted_right, leaves_below
 from ..._job import current_job
 from ...comm import all_reduce
-from ...ops import recomputing
 from .._tensor import (
     ALWAYS,
     RowShardedTensor,
     current_mode,
+    locals_in,
     on_mesh,
     refuse,
     rows_of,
     rule,
     shape_of,
     split,
+    standing_for,
     whole,
 )
+
+# The layout and the axis of the local rows of each split tensor that the model has made a leaf.
+_split_leaves = WeakIdKeyDictionary()
+
+
+@rule("requires_grad_")
+@rule("set requires_grad")
+def _make_leaf(func: Any, x: RowShardedTensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    result = func(x.local, *args, **kwargs)
+    if x.local.requires_grad and x.local.is_leaf:
+        _split_leaves[x.local] = x.rows, x.axis
+    return None if result is None else x
 
 
 def _as_tuple(tensors: Any) -> tuple:
@@ -58,11 +72,10 @@ def _grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **opti
     outputs, inputs = _as_tuple(outputs), _as_tuple(inputs)
     if not all(isinstance(x, Tensor) for x in (*outputs, *inputs)):
         refuse("autograd.grad with a GradientEdge")
-    # The inputs must be the tensors themselves, which their local aliases are not.
     with torch.set_grad_enabled(bool(options.get("create_graph"))):
         seeds = _seeds(outputs, grad_outputs)
         with without_torch_function(), counted_right():
-            shares = func(outputs, inputs, seeds, **options)
+            shares = func(*locals_in((outputs, inputs)), seeds, **options)
         return tuple(map(_gradient, inputs, shares))
 
 
@@ -80,12 +93,7 @@ def _gradient(x: Tensor, share: Tensor | None) -> Tensor | None:
 def _backward(func: Any, outputs: Any, *args: Any, **options: Any) -> Any:
     """For an explainer, which trains its masks. Each `.grad` then is the full gradient."""
     if (mode := current_mode()) is None:
-        if not recomputing():
-            refuse("backward on rows that a parallelized model has kept")
-        # A reentrant checkpoint, on its recomputed results.
-        with torch.enable_grad():
-            outputs = tree_map_only(RowShardedTensor, lambda x: x.local, outputs)
-        return func(outputs, *args, **options) or NotImplemented
+        refuse("backward on rows that a parallelized model has kept")
     if not mode.may_train or args or any(options.get(name) for name in ("inputs", "create_graph")):
         refuse("backward (autograd.grad is exact)")
     outputs, given = _as_tuple(outputs), options.get("gradient", options.get("grad_tensors"))
@@ -99,9 +107,8 @@ def _backward(func: Any, outputs: Any, *args: Any, **options: Any) -> Any:
         allow_unused=True,
     )
     with torch.no_grad(), without_torch_function():
-        for x, grad in zip(leaves, grads, strict=True):
+        for x, grad in zip(*locals_in((leaves, grads)), strict=True):
             if grad is not None:
-                grad = grad.local if isinstance(grad, RowShardedTensor) else grad
                 x.grad = grad.clone() if x.grad is None else x.grad + grad
     return NotImplemented
 
@@ -109,18 +116,17 @@ def _backward(func: Any, outputs: Any, *args: Any, **options: Any) -> Any:
 def _leaves(outputs: tuple) -> list[Tensor]:
     """Those that the model can see: a plain leaf below a split tensor is a caller's own rows."""
     with without_torch_function():
-        found = {id(x): x for y in outputs if y.grad_fn for x in leaves_below(y.grad_fn)}.values()
+        nodes = [y.grad_fn for y in locals_in(outputs) if y.grad_fn]
     return [
-        x
-        for x in found
-        if isinstance(x, RowShardedTensor | torch.nn.Parameter) and not hasattr(x, "row_ids")
+        standing_for(x, *_split_leaves[x]) if x in _split_leaves else x
+        for x in {id(x): x for node in nodes for x in leaves_below(node)}.values()
+        if x in _split_leaves or (isinstance(x, torch.nn.Parameter) and not hasattr(x, "row_ids"))
     ]
 
 
 @rule("grad")
 def _gradient_so_far(func: Any, x: RowShardedTensor) -> Tensor | None:
-    with without_torch_function():
-        grad = x.grad
+    grad = x.local.grad
     return grad if grad is None or current_mode() is None else split(grad, x.rows, x.axis)
 
 
@@ -129,14 +135,13 @@ def _set_gradient(func: Any, x: Any, grad: Tensor | None) -> None:
     if grad is not None:
         grad = rows_of(grad, x.rows, x.axis) if isinstance(x, RowShardedTensor) else whole(grad)
     with without_torch_function():
-        x.grad = grad
+        locals_in(x).grad = grad
 
 
 @rule("untyped_storage")
 def _storage(func: Any, x: RowShardedTensor) -> Any:
     """A reversible layer frees its input, and puts it back by `set_` in its backward."""
-    with without_torch_function():
-        return _Storage(func(x))
+    return _Storage(func(x.local))
 
 
 class _Storage:
@@ -158,13 +163,12 @@ class _Storage:
 def _refill(func: Any, x: Any, source: Tensor) -> Tensor:
     if not isinstance(x, RowShardedTensor) or not isinstance(source, Tensor):
         refuse("set_ with these arguments")
-    rows = rows_of(source, x.rows, x.axis)
-    with without_torch_function():
-        if x.untyped_storage().nbytes():
-            refuse("set_ of a tensor that still has its memory")
-        last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-        x.untyped_storage().resize_(
-            int(x.storage_offset() + last + 1) * x.itemsize * bool(x.numel())
-        )
-        x.data.copy_(rows)  # other aliases of that memory get the values too
+    rows, own = rows_of(source, x.rows, x.axis), x.local
+    if own.untyped_storage().nbytes():
+        refuse("set_ of a tensor that still has its memory")
+    last = sum((size - 1) * step for size, step in zip(own.shape, own.stride(), strict=True))
+    own.untyped_storage().resize_(
+        int(own.storage_offset() + last + 1) * own.itemsize * bool(own.numel())
+    )
+    own.data.copy_(rows)  # other aliases of that memory get the values too
     return x

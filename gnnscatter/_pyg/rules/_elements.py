@@ -16,6 +16,7 @@ from .._tensor import (
     Count,
     RowShardedTensor,
     broadcast_to_rows,
+    locals_in,
     name_of,
     refuse,
     replaced,
@@ -34,15 +35,12 @@ _ASSIGNMENTS = "__iadd__ __isub__ __imul__ __itruediv__ __idiv__ __iand__ __ior_
 @rule(
     "dim ndim ndimension dtype device layout is_cuda is_cpu is_meta is_sparse is_sparse_csr "
     "is_nested is_quantized is_mkldnn is_floating_point is_complex element_size get_device "
-    "requires_grad requires_grad_ is_leaf grad_fn retain_grad retains_grad _version __hash__ "
+    "requires_grad is_leaf grad_fn retain_grad retains_grad _version __hash__ "
     "is_inference output_nr result_type itemsize"
 )
 def _attribute(func: Any, *args: Any, **kwargs: Any) -> Any:
     with without_torch_function():
-        return func(*args, **kwargs)
-
-
-rule("set requires_grad")(_attribute)
+        return func(*(x.local if isinstance(x, RowShardedTensor) else x for x in args), **kwargs)
 
 
 @rule("size shape")
@@ -80,7 +78,7 @@ def _scalar(func: Any, x: RowShardedTensor) -> Any:
 
 @rule("to type type_as cpu cuda as_tensor")
 def _convert(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = tree_map_only(RowShardedTensor, lambda other: other.local, (args, kwargs))
+    args, kwargs = locals_in((args, kwargs))
     if not isinstance(x, RowShardedTensor):
         return func(x, *args, **kwargs)
     local = x.local
@@ -207,9 +205,9 @@ def _new(func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
     if rows is None or axis is None:
         return func(*like, size, *args, **kwargs)
     args = (*like, replaced(size, axis, len(rows.ids)), *args)
-    random = name in ("rand", "randn")
+    random, is_leaf = name in ("rand", "randn"), kwargs.pop("requires_grad", False)
     local = _own_random_numbers(func, *args, **kwargs) if random else func(*args, **kwargs)
-    return split(local, rows, axis)
+    return split(local, rows, axis).requires_grad_(is_leaf)
 
 
 @rule("new_tensor")

@@ -224,7 +224,7 @@ def _slice(x: RowShardedTensor, span: slice) -> Tensor:
     if (mode := current_mode()) is None or x.is_inference() or torch.is_inference_mode_enabled():
         refuse("a slice of rows that lie apart, here (a mask or an index gives a copy)")
     copy = split(x.local.index_select(x.axis, places.to(x.device)), rows, x.axis)
-    mode.copies += [(each.detach(), version(each)) for each in (x, copy)]
+    mode.copies += [(each.detach(), version(each)) for each in (x.local, copy.local)]
     return copy
 
 
