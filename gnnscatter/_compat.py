@@ -52,7 +52,11 @@ next_autograd_node: Callable[[], int] = _C._autograd._get_sequence_nr
 
 def autograd_node_of(tensor: Tensor) -> int:
     """The number of the node that made the tensor, or -1."""
-    return -1 if tensor.grad_fn is None else tensor.grad_fn._sequence_nr()  # type: ignore[attr-defined]
+    return -1 if tensor.grad_fn is None else number_of_node(tensor.grad_fn)
+
+
+def number_of_node(node: Any) -> int:
+    return node._sequence_nr()
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:
@@ -356,6 +360,20 @@ def while_tracing(function: Callable[..., None], *values: Any) -> None:
     from torch._dynamo.comptime import comptime
 
     comptime(_run_traced_call)
+
+
+def when_traced(callback: Callable[[list[Tensor]], None]) -> None:
+    """From `while_tracing`: call it once with the fake results of dynamo's graph, when it ends."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    def finish(module: Any) -> None:
+        nodes = module.graph.output_node().all_input_nodes
+        callback([y for node in nodes if isinstance(y := node.meta.get("example_value"), Tensor)])
+
+    output = InstructionTranslator.current_tx().output
+    if not any(getattr(each, "callback", 0) is callback for each in output.register_finalizer_fns):
+        vars(finish)["callback"] = callback
+        output.add_graph_finalizer(finish)
 
 
 def _run_traced_call(context: Any) -> None:

@@ -358,6 +358,21 @@ def test_a_call_while_tracing_gets_the_traced_values(x, graphs):
     assert RUNS[0][0].fake_mode and RUNS[0][1:] == (("3 rows", [3]), ValueError)
 
 
+def _when_traced():
+    c.when_traced(RUNS.append)
+
+
+def test_the_results_of_a_trace(x, graphs):
+    def step(x):
+        c.while_tracing(_when_traced)
+        return x.sum(), x + 1
+
+    RUNS.clear()
+    y = graphs.compile(step, fullgraph=True)(x)[0]
+    assert {fake.grad_fn.name() for fake in RUNS[0]} == {"SumBackward0", "AddBackward0"}
+    assert c.number_of_node(y.grad_fn) == c.autograd_node_of(y) >= 0
+
+
 def test_modules(graphs):
     module = nn.Module()
     module.register_buffer("kept", torch.ones(1))

@@ -112,6 +112,62 @@ def test_a_penalty_on_the_parameters(pool, size, options):
     pool.run(penalties, size, **options)
 
 
+def compiled(mesh):
+    plain, ours, x, rows = regression(mesh)
+    weight, mean = ours[0].weight, gs.mean_loss
+    (plain(x).square().mean() + plain[0].weight.square().sum()).backward()
+
+    def whole(function):
+        torch.compiler.reset()
+        return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+    def right(y):
+        penalty = weight.square().sum()
+        return mean(y.square()) + mean(penalty), penalty, gs.comm.all_reduce(y.sum())
+
+    with silent():
+        whole(right)(ours(rows))[0].backward()
+    close(gs.comm.all_reduce(weight.grad), plain[0].weight.grad)
+    for wrong, fix in (
+        (lambda y: mean(y.square()) + weight.square().sum(), r"gs.mean_loss\(penalty\)"),
+        (lambda y: mean(y.square()) + gs.comm.all_reduce(y.sum()), "gs.count_once"),
+        (lambda y: mean(mean(y.square()) + weight.sum()), "goes through one of them again"),
+    ):
+        with loud(fix):
+            whole(wrong)(ours(rows)).backward()
+    loss = whole(lambda y: mean(y.square()))
+    with silent():
+        (loss(ours(rows)) + mean(weight.square().sum())).backward()
+    with loud(r"gs.mean_loss\(penalty\)"):
+        (loss(ours(rows)) + weight.square().sum()).backward()
+    stock = nn.parallel.DistributedDataParallel(copy.deepcopy(ours))
+    with loud("use gs.DataParallel"):
+        loss(stock(rows)).backward()
+
+
+def transformed(mesh):
+    _, ours, _, rows = regression(mesh)
+    grad, weight = torch.func.grad, ours[0].weight
+
+    def energy(rows):
+        return gs.comm.all_reduce(rows.square().sum())
+
+    with silent():
+        close(grad(lambda rows: gs.count_once(energy(rows)))(rows), 2 * rows)
+        grad(lambda w: gs.mean_loss(rows @ w.T) + gs.mean_loss(w.square().sum()))(weight)
+    with loud("gs.count_once"):
+        grad(energy)(rows)
+    with loud("gs.count_once"):
+        grad(lambda batch: torch.vmap(energy)(batch).sum())(rows.expand(2, -1, -1))
+    with loud(r"gs.mean_loss\(penalty\)"):
+        grad(lambda w: gs.mean_loss(rows @ w.T) + w.square().sum())(weight)
+
+
+@pytest.mark.parametrize("check", [compiled, transformed])
+def test_in_compiled_code_and_under_transforms(pool, check):
+    pool.run(check, 3, device="cpu")
+
+
 def averaging(mesh):
     plain, ours, x, rows = regression(mesh)
     plain(x).square().mean().backward()

@@ -23,7 +23,15 @@ from ._plan import (
     shared_sizes,
 )
 from ._refusal import AXES, checked_axis, checking, refuse
-from ._replicated import Mark, counted_right, leaves_below, mark, mark_summed, mark_whole
+from ._replicated import (
+    Mark,
+    counted_right,
+    leaves_below,
+    mark,
+    mark_running_node,
+    mark_summed,
+    mark_whole,
+)
 from ._routing import Gather, owners_of
 from ._stages import PLAIN, WIDENED, Epilogue, Mixed, Stage, Sum
 
@@ -65,6 +73,7 @@ __all__ = [
     "is_direct",
     "leaves_below",
     "mark",
+    "mark_running_node",
     "mark_summed",
     "mark_whole",
     "new_handle",

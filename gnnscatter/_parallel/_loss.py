@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._checks import check_choice, check_tensor
 from .._control import header, operation
-from .._engine import AXES, Call, Collective, Mark, checking, mark
+from .._engine import AXES, Call, Collective, Mark, checking, mark, mark_running_node
 from .._job import current_job
 from ..comm import sum_in_place
 from ..tensor import DistTensor
@@ -26,6 +26,8 @@ class _Mean(Collective):
         world, losses, batch = current_job().world, losses.detach(), losses.shape[:kept]
         fields: dict[str, Any] = {"batch": tuple(batch)} if kept else {}
         world.check_collective(header(call.name, dtype=losses.dtype, requires_grad=grad, **fields))
+        if grad and world.size > 1 and not torch.is_grad_enabled():  # in a compiled forward
+            mark_running_node(averaged_below)
         totals = losses.new_full(
             (batch.numel() + 1,), losses.shape[kept:].numel(), dtype=torch.float64
         )
