@@ -2,6 +2,7 @@
 
 import dataclasses
 import gzip
+import itertools
 import os
 import random
 import subprocess
@@ -12,6 +13,7 @@ import duckdb
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.io
 import scipy.sparse
 import torch
 from reference import exact
@@ -19,6 +21,7 @@ from test_shards import SAMPLE, STORED, assert_holds
 
 import gnnscatter as gs
 from gnnscatter.io import _disk, _limits
+from gnnscatter.io.formats import _text
 
 EDGES = "Source,Target,Weight\noak,elm,3\nelm,ash,1\n"
 NODES = "id,label,split,a,b\nfir,,,7,8\nelm,tall,test,3,4\noak,wide,train,5,6\nash,tall,val,1,2\n"
@@ -400,6 +403,63 @@ def test_files_become_the_same_shards_on_disk_and_load_at_any_rank_count(
         gs.io.partition_file(edges, tmp_path / "owned", 3, **options)
     pool.run(_same_graph, 3, [*folders, tmp_path / "owned"], data)
     assert not list(tmp_path.glob(".gnnscatter*"))
+
+
+# Node 1 has no edge, so a table that is off by one would still have a row for each end.
+FROM_ONE = {
+    "g.mtx": "%%MatrixMarket matrix coordinate pattern symmetric\n4 4 2\n3 2\n4 3\n",
+    "g.graph": "4 2\n\n3\n2 4\n3\n",
+    "g.gr": "p sp 4 4\na 2 3 1\na 3 2 1\na 3 4 1\na 4 3 1\n",
+}
+
+
+@pytest.mark.parametrize("name", FROM_ONE)
+def test_a_node_table_has_the_ids_of_a_file_that_counts_from_one(file, name):
+    path = file(name, FROM_ONE[name])
+    data = gs.read_graph(path, node_data=file("n.csv", "id,f\n4,40\n1,10\n3,30\n2,20\n"))
+    assert data.original_ids.tolist() == [1, 2, 3, 4]
+    pairs = sorted(data.x[data.edge_index.T, 0].tolist())
+    assert pairs == [[20, 30], [30, 20], [30, 40], [40, 30]]
+    for ids in range(4), range(5), range(2, 5):
+        table = file("n.csv", "id,f\n" + "".join(f"{n},7\n" for n in ids))
+        with pytest.raises(ValueError, match="names its nodes 1 to 4"):
+            gs.read_graph(path, node_data=table)
+
+
+def test_numbered_formats_become_the_same_shards_on_disk(file, tmp_path, monkeypatch):
+    monkeypatch.setattr(_disk, "_BLOCK_BYTES", 200)
+    monkeypatch.setattr(_text, "_BLOCK", 100)
+    rng = np.random.default_rng(0)
+    matrix = rng.integers(1, 9, (20, 20)) * (rng.random((20, 20)) < 0.2)
+    lower = np.tril(matrix, -1)
+    matrices = {"general": matrix, "symmetric": lower + lower.T, "skew-symmetric": lower - lower.T}
+    paths = {}
+    for (symmetry, dense), layout in itertools.product(matrices.items(), ("array", "coordinate")):
+        paths[path := tmp_path / f"{symmetry}-{layout}.mtx"] = dense
+        given = dense if layout == "array" else scipy.sparse.coo_array(dense)
+        scipy.io.mmwrite(path, given, symmetry=symmetry)
+    lines = (" ".join(f"{v + 1} {row[v]}" for v in row.nonzero()[0]) for row in lower + lower.T)
+    metis = f"20 {np.count_nonzero(lower)} 1\n" + "\n".join(lines) + "\n"
+    paths[file("g.graph", metis)] = lower + lower.T
+    arcs = [f"a {u + 1} {v + 1} {matrix[u, v]}\n" for u, v in np.argwhere(matrix)]
+    paths[file("g.gr", f"p sp 20 {len(arcs)}\n{''.join(arcs)}")] = matrix
+    for path, dense in paths.items():
+        data = gs.read_graph(path)
+        read = scipy.sparse.coo_array((data.edge_weight, data.edge_index.numpy()), (20, 20))
+        assert np.array_equal(read.toarray(), dense), path
+        for undirected in False, True:
+            data = gs.read_graph(path, undirected=undirected)
+            gs.io.write_shards(data, tmp_path / "whole", 3, "balanced")
+            gs.io.partition_file(path, tmp_path / "disk", 3, "balanced", undirected=undirected)
+            # The name of a part has a hash of its contents.
+            assert sorted(os.listdir(tmp_path / "disk")) == sorted(os.listdir(tmp_path / "whole"))
+    broken = {
+        "line 3.*node 2 lists 3 and not the reverse": file("g.graph", "3 2\n2\n1 3\n1\n"),
+        "line 5.*both 2 3 and 3 2": file("g.mtx", FROM_ONE["g.mtx"].replace("4 2", "4 3") + "2 3"),
+    }
+    for cause, path in broken.items():
+        with pytest.raises(ValueError, match=cause):
+            gs.io.partition_file(path, tmp_path / "none", 2, "even")
 
 
 def _regrouped(mesh, folder, data):

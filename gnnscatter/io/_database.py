@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ._limits import usable_memory
 
 _T = TypeVar("_T")
@@ -55,6 +57,19 @@ class Workspace:
         for name, table in tables.items():
             cursor.register(name, table)
         return cursor.execute(query, values)
+
+    def insert(self, table: str, first: bool, **columns: Any) -> None:
+        """Rows get their `rowid` in the order in which they come. The `first` replace the table."""
+        import pandas as pd
+
+        block = pd.DataFrame({name: np.asarray(each) for name, each in columns.items()}, copy=False)
+        if first:
+            kinds = {
+                name: "BIGINT" if block[name].dtype.kind == "i" else "VARCHAR" for name in block
+            }
+            self.sql(f"CREATE OR REPLACE TABLE {table} ({', '.join(map(' '.join, kinds.items()))})")
+        if len(block):
+            self.sql(f"INSERT INTO {table} FROM block", block=block)
 
     def one(self, query: str, *values: Any) -> Any:
         """The first row of the result, or None."""

@@ -80,7 +80,27 @@ class Column:
         return view
 
 
-Array = Column | NDArray
+class MemoryColumn:
+    """A Column of numbers, for a graph that is wanted in memory anyway."""
+
+    def __init__(self, dtype: Any) -> None:
+        self.dtype, self._bytes = np.dtype(dtype), bytearray()
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (len(self),)
+
+    def __len__(self) -> int:
+        return len(self._bytes) // self.dtype.itemsize
+
+    def append(self, rows: NDArray) -> None:
+        self._bytes += np.ascontiguousarray(rows, self.dtype).data
+
+    def __getitem__(self, span: slice) -> NDArray:
+        return np.frombuffer(self._bytes, self.dtype)[span].copy()
+
+
+Array = Column | MemoryColumn | NDArray
 
 
 def spans(*arrays: Array) -> Iterator[slice]:

@@ -24,8 +24,9 @@ def partition_file(
 ) -> ShardSummary:
     """`write_shards(read_graph(path, **options), ...)`, on disk. Not collective.
 
-    An edge list and a node table pass through in blocks, so memory grows with the nodes only,
-    unless the partitioner is "metis". The other formats, and `.npz` node data, are read whole.
+    Edge lists, node tables, and Matrix Market, METIS and DIMACS files pass through in blocks, so
+    memory grows with the nodes only, unless the partitioner is "metis". Datasets' folders, `.npz`
+    archives, and any graph with `.npz` node data are read whole.
     Temporary files go to TMPDIR, or else beside `folder`.
 
     Args:

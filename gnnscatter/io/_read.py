@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._checks import check_count
-from ._data import SPLITS, GraphData, lacks_reverse, with_reverses
+from ._data import SPLITS, GraphData, Stored, lacks_reverse, with_reverses
 from ._database import Workspace, workspace
+from ._edges import append_reverses, lone_edges
 from ._limits import MAX_NODES, check_expansion, check_memory, check_sparse_ids
 from .formats import NodeColumns
-from .shards import is_sharded
+from .shards import as_stored, is_sharded
 
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".gpickle")
 _OTHERS = (".xlsx", ".xls", ".ods", ".mat", ".tar", ".tgz", ".npz", ".npy", ".parquet", ".zip")
@@ -109,30 +110,23 @@ def read_graph(
 def read_in(space: Workspace, path: Path, options: Options, on_disk: bool) -> Any:
     """A GraphData; or with `on_disk`, a Stored if the file can be read in blocks."""
     options.check()
-    graph, where = _open(path, options, space), str(path)
     arrays = options.node_data is not None and not options.has_table
-    listed, on_disk = not isinstance(graph, GraphData), on_disk and not arrays
+    on_disk, where = on_disk and not arrays, str(path)
+    graph = _open(path, options, space, on_disk)
+    listed = not isinstance(graph, GraphData | Stored)
     if options.has_table or (listed and (options.relabel or on_disk)):
-        from .formats import NodeTable
-        from .tables import add_reverses, stored_graph
-
-        named = options.node_columns or NodeColumns()
-        if not isinstance(named, NodeColumns):
-            raise TypeError(f"node_columns must be a gs.io.NodeColumns, but is {named!r}")
-        nodes = NodeTable(Path(str(options.node_data)), named, space) if options.has_table else None
-        stored = stored_graph(graph, nodes, options.relabel, space, where)
-        if not listed:
-            _check_none_lost(graph, stored.arrays, where)
-        if on_disk:
-            stored.num_nodes = _node_count(where, stored.num_nodes, options)
-            if options.undirected:
-                add_reverses(stored, space)
-            return stored
-        graph = stored.loaded(where)
+        graph = _joined(graph, options, space, where)
     elif listed:
         from .formats import read_edge_list
 
         graph = read_edge_list(graph)
+    if isinstance(graph, Stored):
+        if on_disk:
+            graph.num_nodes = _node_count(where, graph.num_nodes, options)
+            if options.undirected:
+                append_reverses(graph, lone_edges(graph, space))
+            return graph
+        graph = graph.loaded(where)
     if (count := _node_count(where, graph.num_nodes, options)) != graph.num_nodes:
         if any(rows is not None for rows in (graph.x, graph.y, graph.batch)):
             raise ValueError(
@@ -147,6 +141,25 @@ def read_in(space: Workspace, path: Path, options: Options, on_disk: bool) -> An
         return graph
     check_memory(where, "the reverses", 64 * graph.edge_index.shape[1])
     return with_reverses(graph, lacks_reverse(graph.edge_index.numpy(), graph.num_nodes))
+
+
+def _joined(graph: Any, options: Options, space: Workspace, where: str) -> Stored:
+    """The result of `_open`, relabelled or joined to the node table if the options say so."""
+    from .formats import NodeTable
+    from .tables import stored_graph
+
+    named = options.node_columns or NodeColumns()
+    if not isinstance(named, NodeColumns):
+        raise TypeError(f"node_columns must be a gs.io.NodeColumns, but is {named!r}")
+    nodes = NodeTable(Path(str(options.node_data)), named, space) if options.has_table else None
+    whole = graph if isinstance(graph, GraphData) else None
+    # Matrix Market, METIS and DIMACS files, and TU folders, which alone have a batch.
+    counts_from_one = isinstance(graph, Stored) or (whole is not None and whole.batch is not None)
+    edges = graph if whole is None else as_stored(whole)
+    stored = stored_graph(edges, nodes, options.relabel, space, where, int(counts_from_one))
+    if whole is not None:
+        _check_none_lost(whole, stored.arrays, where)
+    return stored
 
 
 def _check_none_lost(graph: GraphData, from_table: dict[str, Any], where: str) -> None:
@@ -189,8 +202,8 @@ def _node_count(where: str, found: int | tuple[int, int], options: Options) -> A
     return found if options.num_nodes is None else int(options.num_nodes)
 
 
-def _open(path: Path, options: Options, space: Workspace) -> Any:
-    """A GraphData, or an EdgeList that is still unread."""
+def _open(path: Path, options: Options, space: Workspace, on_disk: bool) -> Any:
+    """A GraphData, a Stored, or an EdgeList that is still unread."""
 
     def no_edge_list(kind: str) -> None:
         if options.columns is not None or (options.relabel and not options.has_table):
@@ -224,18 +237,19 @@ def _open(path: Path, options: Options, space: Workspace) -> Any:
             f"{path}: a graph must be .npz, Matrix Market, METIS, DIMACS, an OGB or TU folder or "
             f"an edge list, but this is a packed or foreign {ending}; unpack it, or save it as CSV"
         )
+    disk = space if on_disk else None
     with formats.open_text(path, limited=True) as text:
         if first := text.first_line():
             text.unread(first)
         if ending in (".mtx", ".mm") or formats.BANNER.match(first):
             no_edge_list("a Matrix Market file")
-            return formats.read_matrix_market(text)
+            return formats.read_matrix_market(text, disk)
         if ending in (".graph", ".metis"):
             no_edge_list("a METIS file")
-            return formats.read_metis(text)
+            return formats.read_metis(text, disk)
         if ending == ".gr" and first.lstrip().startswith(("c", "p")):
             no_edge_list("a DIMACS file")
-            return formats.read_dimacs(text)
+            return formats.read_dimacs(text, disk)
     return formats.EdgeList(path, options.columns, space)
 
 

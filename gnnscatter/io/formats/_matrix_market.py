@@ -5,13 +5,23 @@ from __future__ import annotations
 import re
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from .._data import GraphData, lacks_reverse, with_reverses
+from .._data import Stored
+from .._database import Workspace
+from .._disk import Array, spans
+from .._edges import (
+    append_edges,
+    append_reverses,
+    first_flagged,
+    lone_edges,
+    new_column,
+    no_loops,
+    without_edges,
+)
 from .._limits import check_memory, check_size
 from ._fields import clipped, float_dtype
-from ._text import BLANKS, Text, joined, joined_edges, read_counts
+from ._text import BLANKS, Text, read_counts
 
 BANNER = re.compile(r"\s*%%?\s*MatrixMarket\s+(?=matrix|vector)", re.IGNORECASE)
 _WORDS = {
@@ -24,7 +34,8 @@ _WORDS = {
 
 # scipy.io.mmread stops at the first character that it doesn't expect, so it reads the value "1,5"
 # as 1 and the entry "1 2.5" as row 1, column 2, value 0.5. The entries go through pandas instead.
-def read_matrix_market(text: Text) -> GraphData:
+def read_matrix_market(text: Text, space: Workspace | None) -> Stored:
+    """Into the workspace, or else into memory."""
     layout, field, symmetry = _read_banner(text)
     dense, mirrored, skew = layout == "array", symmetry != "general", symmetry == "skew-symmetric"
     names = ("rows", "columns") if dense else ("rows", "columns", "entries")
@@ -34,47 +45,63 @@ def read_matrix_market(text: Text) -> GraphData:
     entries = rows * (rows + (-1 if skew else 1)) // 2 if mirrored else rows * columns
     entries, size_line = stated[0] if stated else entries, text.number
     check_size(text.where(), max(rows, columns), entries * (1 + mirrored))
-
-    check_memory(text.where(), f"reading {entries:,} entries", 48 * entries)
+    if space is None:
+        check_memory(text.where(), f"reading {entries:,} entries", 48 * entries)
 
     width = 1 if dense else 2 if field == "pattern" else 3
-    blocks, values, lines, found = [], [], [], 0
+    num_nodes = rows if rows == columns else (rows, columns)
+    graph = without_edges(num_nodes, None if width == 2 else float_dtype(), space)
+    lines, found = new_column(space, np.int64), 0
     for table in text.tables(BLANKS, width, range(width)):
         if found + len(table) > entries:
             cause = f"line {size_line} declares {entries:,} entries, but there are more"
             raise text.error(f"{cause}; correct the count", table.index[entries - found])
-        found += len(table)
-        lines.append(table.index)
-        if not dense:
+        if dense:
+            weight = text.reals(table[0], "the value")
+            places = np.flatnonzero(weight)
+            append_edges(graph, *_entries_at(found + places, rows, symmetry), weight[places])
+        else:
             fix = f"count from 1, and check the size on line {size_line}"
             row = text.integers(table[0], "the row", 1, rows, fix)
-            blocks.append([row - 1, text.integers(table[1], "the column", 1, columns, fix) - 1])
-        if width != 2:
-            values.append(text.reals(table[width - 1], "the value"))
+            column = text.integers(table[1], "the column", 1, columns, fix)
+            values = text.reals(table[2], "the value") if width == 3 else None
+            append_edges(graph, row - 1, column - 1, values)
+            if mirrored:
+                lines.append(table.index.to_numpy())
+        found += len(table)
     if found < entries:
         raise text.error(
             f"line {size_line} declares {entries:,} entries, but the file ends after {found:,}; "
             "copy it again, or correct the count"
         )
+    if mirrored:
+        if (twice := _listed_twice(graph, space)) is not None:
+            i, j, line = (_entry(each, twice) for each in (*_ends(graph), lines))
+            raise text.error(
+                f"a {symmetry} file must list one of two mirrored entries, but has both {i + 1} "
+                f'{j + 1} and {j + 1} {i + 1}; write "general" on line 1, or keep one triangle',
+                line,
+            )
+        append_reverses(graph, no_loops(graph), -1 if skew else 1)
+    return graph
 
-    edges, weight = joined_edges(blocks), joined(values, float_dtype())
-    if dense:
-        edges = _places(rows, columns, mirrored, skew).compress(weight != 0, axis=1)
-        weight = weight[weight != 0]
-    num_nodes = rows if rows == columns else (rows, columns)
-    weights = None if width == 2 else torch.from_numpy(weight)
-    data = GraphData(torch.from_numpy(edges), num_nodes, weights)
-    if not mirrored:
-        return data
-    above, below = edges[0] < edges[1], edges[0] > edges[1]
-    if above.any() and below.any() and (twice := above & ~lacks_reverse(edges, rows)).any():
-        i, j = edges[:, twice.argmax()] + 1
-        raise text.error(
-            f"a {symmetry} file must list one of two mirrored entries, but has both {i} {j} and "
-            f'{j} {i}; write "general" on line 1, or keep one triangle',
-            np.concatenate(lines)[twice.argmax()],
-        )
-    return with_reverses(data, above | below, -1 if skew else 1)
+
+def _ends(graph: Stored) -> tuple[Array, Array]:
+    return graph.arrays["src"], graph.arrays["dst"]
+
+
+def _entry(column: Array, place: int) -> int:
+    return int(column[place : place + 1][0])
+
+
+def _listed_twice(graph: Stored, space: Workspace | None) -> int | None:
+    """The first entry above the diagonal whose mirror image is listed too."""
+    src, dst = _ends(graph)
+    for side in np.less, np.greater:
+        if not any(side(src[span], dst[span]).any() for span in spans(src)):
+            return None
+    lone = lone_edges(graph, space)
+    return first_flagged((span, (src[span] < dst[span]) & ~mask) for span, mask in lone)
 
 
 def _read_banner(text: Text) -> list[str]:
@@ -93,7 +120,10 @@ def _read_banner(text: Text) -> list[str]:
     return words[1:]
 
 
-def _places(rows: int, columns: int, mirrored: bool, skew: bool) -> NDArray[np.int64]:
-    """The array format goes down each column, from the diagonal if it is mirrored."""
-    places = np.triu_indices(rows, int(skew)) if mirrored else np.indices((columns, rows))
-    return np.stack([places[1].ravel(), places[0].ravel()]).astype(np.int64)
+def _entries_at(places: NDArray, rows: int, symmetry: str) -> tuple[NDArray, NDArray]:
+    """Rows and columns. The array format goes down each column, from the diagonal if mirrored."""
+    if symmetry == "general":
+        return places % max(rows, 1), places // max(rows, 1)
+    ends = np.arange(rows - (symmetry == "skew-symmetric"), 0, -1).cumsum()
+    columns = np.searchsorted(ends, places, "right")
+    return rows - (ends[columns] - places), columns

@@ -6,22 +6,25 @@ from itertools import chain
 
 import numpy as np
 import pandas as pd
-import torch
 
-from .._data import GraphData, lacks_reverse
+from .._data import Stored
+from .._database import Workspace
+from .._edges import append_edges, first_flagged, lone_edges, without_edges
 from .._limits import check_memory, check_size
 from ._fields import float_dtype
-from ._text import COMMENTS, Text, joined, joined_edges, read_counts, uncommented
+from ._text import COMMENTS, Text, joined, read_counts, uncommented
 
 _FORMATS = (0, 1, 10, 11, 100, 101, 110, 111)
 _MOST_SURPLUS = 1 << 20  # up to here, reading on gives the better error
 
 
-def read_metis(text: Text) -> GraphData:
+def read_metis(text: Text, space: Workspace | None) -> Stored:
+    """Into the workspace, or else into memory."""
     nodes, pairs, *options = read_counts(text, ("nodes", "edges", "fmt", "ncon"), 2)
     fmt, constraints, size_line = *[*options, 0, 0][:2], text.number
     check_size(text.where(), nodes, 2 * pairs)
-    check_memory(text.where(), f"reading {pairs:,} edges", 112 * pairs)
+    if space is None:
+        check_memory(text.where(), f"reading {pairs:,} edges", 112 * pairs)
     if fmt not in _FORMATS or constraints >= 2**31:
         raise text.error(
             f"fmt must be up to three digits 0 or 1, and ncon a count of node weights, but they "
@@ -29,7 +32,8 @@ def read_metis(text: Text) -> GraphData:
         )
     # A line begins with the node's size and weights, which a graph has no place for.
     skipped, step = fmt // 100 + fmt // 10 % 10 * max(constraints, 1), 1 + fmt % 10
-    blocks, weights, node_lines, found, listed_so_far = [], [], [], 0, 0
+    graph = without_edges(nodes, float_dtype() if step == 2 else None, space)
+    node_lines, found, count, loops = [], 0, 0, 0
     for first, block in text.blocks():
         rows = {
             number: (uncommented(line) if "%" in line or "#" in line else line).split()
@@ -56,18 +60,16 @@ def read_metis(text: Text) -> GraphData:
         fix = f"count from 1, and check the size on line {size_line}"
         targets = text.integers(fields.iloc[::step], "a neighbour", 1, nodes, fix) - 1
         sources = np.arange(found, found + len(lines)).repeat((lengths - skipped) // step)
-        blocks.append([sources, targets])
-        if step == 2:
-            weights.append(text.reals(fields.iloc[1::2], "an edge's weight"))
+        weight = text.reals(fields.iloc[1::2], "an edge's weight") if step == 2 else None
+        append_edges(graph, sources, targets, weight)
+        loops += int((sources == targets).sum())
         node_lines.append(lines)
         found += len(lines)
-        if (listed_so_far := listed_so_far + len(targets)) > 2 * pairs + _MOST_SURPLUS:
+        if (count := count + len(targets)) > 2 * pairs + _MOST_SURPLUS:
             raise text.error(
                 f"{pairs:,} edges are declared, but the file lists far more", size_line
             )
 
-    edges = joined_edges(blocks)
-    count, loops = edges.shape[1], int((edges[0] == edges[1]).sum())
     complete = 2 * pairs in (count, count + loops)
     # Editors drop the last line's end, and with it the empty line of a last, isolated node.
     if found < nodes - complete:
@@ -75,8 +77,8 @@ def read_metis(text: Text) -> GraphData:
             f"line {size_line} declares {nodes:,} nodes, but the file ends after {found:,}; copy "
             "it again, and keep an empty line for each node without neighbours"
         )
-    if (lone := lacks_reverse(edges, nodes)).any():
-        u, v = edges[:, lone.argmax()]
+    if (lone := first_flagged(lone_edges(graph, space))) is not None:
+        u, v = (graph.arrays[end][lone : lone + 1][0] for end in ("src", "dst"))
         raise text.error(
             f"an edge must be listed at both ends, but node {u + 1} lists {v + 1} and not the "
             "reverse; add it, or write a directed graph as an edge list",
@@ -88,5 +90,4 @@ def read_metis(text: Text) -> GraphData:
             f"lists {count:,}; count each edge once, and check fmt",
             size_line,
         )
-    weight = torch.from_numpy(joined(weights, float_dtype())) if step == 2 else None
-    return GraphData(torch.from_numpy(edges), nodes, weight)
+    return graph

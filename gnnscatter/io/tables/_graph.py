@@ -5,23 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .._data import SPLITS, GraphData, Stored
+from .._data import SPLITS, Stored
 from .._database import Workspace
-from .._disk import Array, Column, spans
+from .._disk import Column, spans
+from .._edges import append_reverses, no_loops
 from ..formats import Block, EdgeList, NodeTable
 from . import _ids
 
 
 def stored_graph(
-    edges: EdgeList | GraphData,
+    edges: EdgeList | Stored,
     nodes: NodeTable | None,
     relabel: bool,
     space: Workspace,
     where: str,
+    first_id: int = 0,
 ) -> Stored:
-    """With a node table or `relabel`, nodes are numbered in the ascending order of their ids."""
+    """With a node table or `relabel`, nodes are numbered in the ascending order of their ids.
+
+    `first_id` is the id by which the file names node 0 of `edges`, if they are numbered already.
+    """
     graph = Stored(0, {name: Column(space.folder, np.int64) for name in ("src", "dst")})
     kind = None
     if nodes is None and not relabel:
@@ -29,10 +33,11 @@ def stored_graph(
         _keep_numbers(graph, edges, space)
     else:
         kind = None if nodes is None else _read_nodes(graph, nodes, space)
-        _relabel(graph, edges, kind, space, where)
+        if first_id and isinstance(edges, Stored):
+            _check_counts_from_one(graph, edges, space, where)
+        _relabel(graph, edges, first_id, kind, space, where)
     if isinstance(edges, EdgeList) and edges.kind == "sym":
-        src, dst = graph.arrays["src"], graph.arrays["dst"]
-        _append_reverses(graph, ((span, src[span] != dst[span]) for span in spans(src)))
+        append_reverses(graph, no_loops(graph))
     space.close()
     return graph
 
@@ -62,7 +67,7 @@ def _read_nodes(graph: Stored, nodes: NodeTable, space: Workspace) -> str:
     """Fills in all that has a row per node. Returns the type of the key."""
     x, numbers, count = None, dict[str, list](), 0
     for block in space.counted(nodes.blocks(), "reading nodes", lambda block: len(block.ids)):
-        _ids.insert(space, "nodes", not count, id=block.ids.to_numpy(object), line=block.ids.index)
+        space.insert("nodes", not count, id=block.ids.to_numpy(object), line=block.ids.index)
         count += len(block.ids)
         if block.x is not None:
             x = Column(space.folder, block.x.dtype, block.x.shape[1:]) if x is None else x
@@ -103,39 +108,66 @@ def _read_nodes(graph: Stored, nodes: NodeTable, space: Workspace) -> str:
     return kind
 
 
-def _load_edges(graph: Stored, edges: EdgeList | GraphData, names: bool, space: Workspace) -> int:
+def _check_counts_from_one(graph: Stored, edges: Stored, space: Workspace, where: str) -> None:
+    """A table that counts from 0 could otherwise fit too, with each row at its neighbour."""
+    if isinstance(nodes := edges.num_nodes, int):
+        number = _ids.key("id", "HUGEINT")
+        (fitting,) = space.one(f"SELECT count_if({number} BETWEEN 1 AND {nodes}) FROM nodes")
+        if not fitting == graph.num_nodes == nodes:
+            raise ValueError(
+                f"{where}: this format names its nodes 1 to {nodes:,}, so the node table must have "
+                f"just those ids, but {fitting:,} of its {graph.num_nodes:,} are; count from 1, "
+                "and give each node a row"
+            )
+
+
+def _blocks_of(edges: Stored, first_id: int) -> Iterable[Block]:
+    src, dst, weight = edges.arrays["src"], edges.arrays["dst"], edges.arrays.get("edge_weight")
+    for span in spans(src):
+        ends = src[span] + first_id, dst[span] + first_id
+        yield Block(*ends, None if weight is None else weight[span])
+
+
+def _load_edges(
+    graph: Stored, edges: EdgeList | Stored, first_id: int, names: bool, space: Workspace
+) -> int:
     if isinstance(edges, EdgeList):
         blocks: Iterable[Block] = edges.blocks(names, -(2**63))
     else:
-        ends, weight = (
-            edges.edge_index.numpy().astype(str if names else np.int64),
-            edges.edge_weight,
+        spelled = str if names else np.int64
+        blocks = (
+            Block(src.astype(spelled), dst.astype(spelled), weight)
+            for src, dst, weight in _blocks_of(edges, first_id)
         )
-        blocks = [Block(ends[0], ends[1], None if weight is None else weight.numpy())]
     kind, count = object if names else np.int64, 0
-    _ids.insert(space, "edges", True, src=np.empty(0, kind), dst=np.empty(0, kind))
+    space.insert("edges", True, src=np.empty(0, kind), dst=np.empty(0, kind))
     for block in _each_block(graph, blocks, space):
-        _ids.insert(
-            space, "edges", False, src=np.asarray(block.src, kind), dst=np.asarray(block.dst, kind)
+        space.insert(
+            "edges", False, src=np.asarray(block.src, kind), dst=np.asarray(block.dst, kind)
         )
         count += len(block.src)
     return count
 
 
 def _relabel(
-    graph: Stored, edges: EdgeList | GraphData, kind: str | None, space: Workspace, where: str
+    graph: Stored,
+    edges: EdgeList | Stored,
+    first_id: int,
+    kind: str | None,
+    space: Workspace,
+    where: str,
 ) -> None:
     """`kind` is that of the node table's key, if there is such a table."""
     has_nodes, names = kind is not None, kind == "VARCHAR"
     try:
-        count = _load_edges(graph, edges, names, space)
+        count = _load_edges(graph, edges, first_id, names, space)
     except ValueError:
         if names:
             raise
         count = 0  # a real fault comes again
     if not count and not names:  # "#tag" is a comment only among numbers
-        count, names = _load_edges(graph, edges, True, space), True
-    skip, bipartite = 0, isinstance(edges, GraphData) and isinstance(edges.num_nodes, tuple)
+        count, names = _load_edges(graph, edges, first_id, True, space), True
+    skip, bipartite = 0, isinstance(edges, Stored) and isinstance(edges.num_nodes, tuple)
     if isinstance(edges, EdgeList):
         bipartite = edges.kind == "bip"
         if count and edges.doubtful and "edge_weight" not in graph.arrays:
@@ -195,33 +227,3 @@ def _check_none_missing(space: Workspace, where: str) -> None:
     count, gaps, example = space.one(f"SELECT count(*), count_if({gap}), min(id) {words}")
     if count and count == gaps:
         raise ValueError(f"{where}: an edge must have both ends, but one is {example!r}; remove it")
-
-
-def _append_reverses(graph: Stored, masks: Iterable[tuple[slice, NDArray]]) -> None:
-    arrays = graph.arrays
-    for span, chosen in masks:
-        src, dst = arrays["src"][span][chosen], arrays["dst"][span][chosen]
-        arrays["src"].append(dst)
-        arrays["dst"].append(src)
-        if (weight := arrays.get("edge_weight")) is not None:
-            weight.append(weight[span][chosen])
-
-
-def add_reverses(graph: Stored, space: Workspace) -> None:
-    """Append the reverse of each edge that has none."""
-    src: Array = graph.arrays["src"]
-    _ids.insert(space, "edges", True, src=src[:0], dst=src[:0])
-    for span in spans(src):
-        _ids.insert(space, "edges", False, src=src[span], dst=graph.arrays["dst"][span])
-    lone = Column(space.folder, bool)
-    query = (
-        "SELECT e.rowid AS place FROM edges e ANTI JOIN edges r ON e.src = r.dst AND e.dst = r.src"
-    )
-    for frame in space.frames(f"{query} ORDER BY place"):
-        places = frame["place"].to_numpy() - len(lone)
-        mask = np.zeros(places[-1] + 1, bool)
-        mask[places] = True
-        lone.append(mask)
-    lone.append(np.zeros(len(src) - len(lone), bool))
-    _append_reverses(graph, ((span, lone[span]) for span in spans(lone)))
-    space.close()

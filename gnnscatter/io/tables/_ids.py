@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from .._database import Workspace
@@ -19,16 +18,6 @@ _WHOLE = (
     r"CASE WHEN try_cast({0} AS HUGEINT) BETWEEN -9223372036854775808 AND 18446744073709551615 "
     r"THEN try_cast({0} AS HUGEINT) END END"
 )
-
-
-def insert(space: Workspace, table: str, first: bool, **columns: Any) -> None:
-    """Rows get their `rowid` in the order in which they come."""
-    block = pd.DataFrame({name: np.asarray(values) for name, values in columns.items()}, copy=False)
-    if first:
-        kinds = {name: "BIGINT" if block[name].dtype.kind == "i" else "VARCHAR" for name in block}
-        space.sql(f"CREATE OR REPLACE TABLE {table} ({', '.join(map(' '.join, kinds.items()))})")
-    if len(block):
-        space.sql(f"INSERT INTO {table} FROM block", block=block)
 
 
 def key_type(space: Workspace, names: str) -> str:
