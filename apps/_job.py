@@ -36,10 +36,12 @@ def launch(
     args: argparse.Namespace,
     ranks: int | None,
     apart: bool = False,
+    bind: bool = True,
 ) -> _T:
     """This process's result of `fn(mesh, args)`, or rank 0's if the ranks are started here.
 
     One rank runs in this process, unless it must be `apart` from other runs.
+    `bind` is as in `gs.spawn`.
     """
     options = {
         name: vars(args)[name] for name in ("graph_parallel", "backend", "device", "timeout")
@@ -48,7 +50,7 @@ def launch(
     if joined and ranks not in (None, joined):
         raise ValueError(f"--ranks is {ranks}, but torchrun started {joined}; leave --ranks out")
     if not joined and (apart or ranks not in (None, 1)):
-        return gs.spawn(fn, ranks or 1, args, **options)[0]
+        return gs.spawn(fn, ranks or 1, args, bind=bind, **options)[0]
     mesh = gs.init(**options)
     try:
         result = fn(mesh, args)

@@ -65,6 +65,15 @@ def test_baselines_agree(pool, words, baselines):
     assert min(figures["bytes_sent"]) > 0
 
 
+def test_the_baseline_in_one_process_may_use_all_cores(monkeypatch):
+    bound = []
+    monkeypatch.delenv("RANK", raising=False)
+    monkeypatch.setattr(gs, "spawn", lambda *_, bind, **__: [bound.append(bind)])
+    for words in "gcn --compare", "gcn", "gather --compare":
+        bench.run(parse(bench, f"{words} --ranks 2"))
+    assert bound == [False, True, True]
+
+
 def test_the_ring_counts_each_ranks_packets(pool):
     figures = measure(pool.run, 3, "ring --num-epochs 1", backend="torch", device="cpu")
     assert (figures["case"], figures["graph"], figures["edges"]) == ("ring", "ring", 6)

@@ -77,7 +77,8 @@ def run(args: argparse.Namespace) -> None:
     if args.plot:
         from ._plot import plot
     sweep = args.ranks or [None]
-    runs = [launch(measure, args, ranks, apart=len(sweep) > 1) for ranks in sweep]
+    bind = not (args.compare and args.case == "gcn")  # one rank runs PyG on all ranks' cores
+    runs = [launch(measure, args, ranks, apart=len(sweep) > 1, bind=bind) for ranks in sweep]
     if int(os.environ.get("RANK", 0)):
         return
     if len(runs) > 1:
