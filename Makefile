@@ -9,8 +9,9 @@ OLDEST := .venv/oldest
 # Each worker has its own pools of ranks, so a file stays on one.
 PYTEST := pytest -n 2 --dist loadfile
 ON_THE_CARD := $(patsubst %,tests/test_%.py,attention bad_input cases checkpoint comm gcn gradient_scale graph layers \
-	layers_batch_norm layers_dropout message moe numbering odd_tensors ops points pyg_fused pyg_habits \
-	pyg_layers pyg_models pyg_random pyg_reuse pyg_torch sharded softmax torch_features traffic)
+	layers_batch_norm layers_dropout message moe numbering odd_tensors ops points pyg_checkpoint \
+	pyg_fused pyg_habits pyg_layers pyg_models pyg_random pyg_reuse pyg_torch sharded softmax \
+	torch_features traffic)
 
 .PHONY: setup bench test test-all test-card test-oldest lint
 
