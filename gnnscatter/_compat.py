@@ -89,7 +89,9 @@ def before_each_backward(callback: Callable[[tuple, bool], None]) -> None:
 
 def makes_scalar(node: Any) -> bool:
     """Whether the tensor that an autograd node stands for has one element."""
-    return all(size == 1 for result in node._input_metadata for size in result.shape)
+    sizes = (size for result in node._input_metadata for size in result.shape)
+    # While tracing, a size may be a symbol, and to compare one whose value is unknown raises.
+    return all(isinstance(size, int) and size == 1 for size in sizes)
 
 
 def is_custom_node(node: Any) -> bool:

@@ -55,7 +55,7 @@ def operations(mesh, backend, names):
 @pytest.mark.parametrize(
     ("backend", "names"),
     [
-        ("aot_eager", ["scatter by a tensor", "all_gather"]),
+        ("aot_eager", ["scatter by a tensor", "all_gather", "all_to_all"]),
         pytest.param("aot_eager", None, marks=slow),
         pytest.param("inductor", None, marks=[slow, pytest.mark.timeout(900)]),
     ],
