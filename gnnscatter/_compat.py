@@ -52,11 +52,7 @@ next_autograd_node: Callable[[], int] = _C._autograd._get_sequence_nr
 
 def autograd_node_of(tensor: Tensor) -> int:
     """The number of the node that made the tensor, or -1."""
-    return -1 if tensor.grad_fn is None else number_of_node(tensor.grad_fn)
-
-
-def number_of_node(node: Any) -> int:
-    return node._sequence_nr()
+    return -1 if tensor.grad_fn is None else tensor.grad_fn._sequence_nr()
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:
@@ -87,16 +83,23 @@ def before_each_backward(callback: Callable[[tuple, bool], None]) -> None:
     vars(torch.autograd)["_engine_run_backward"] = skip_frame(watched, callees=False)
 
 
-def makes_scalar(node: Any) -> bool:
-    """Whether the tensor that an autograd node stands for has one element."""
-    sizes = (size for result in node._input_metadata for size in result.shape)
-    # While tracing, a size may be a symbol, and to compare one whose value is unknown raises.
-    return all(isinstance(size, int) and size == 1 for size in sizes)
+def result_shape(node: Any, place: int) -> Sequence[Any]:
+    """The shape of one of the tensors that an autograd node stands for."""
+    return node._input_metadata[place].shape
 
 
-def is_custom_node(node: Any) -> bool:
-    """Whether its backward is written in Python."""
-    return isinstance(node, _C._FunctionBase)
+def number_of_results(node: Any) -> int:
+    return len(node._input_metadata)
+
+
+def function_of(node: Any) -> type | None:
+    """The `autograd.Function` that made the node, if its backward is written in Python."""
+    return getattr(node, "_forward_cls", None)
+
+
+def joins_rows(node: Any) -> bool:
+    """Whether the node is that of a `cat` or a `stack` along dimension 0."""
+    return node.name() in ("CatBackward0", "StackBackward0") and node._saved_dim == 0
 
 
 def replaying_views() -> contextlib.AbstractContextManager:
@@ -364,18 +367,38 @@ def while_tracing(function: Callable[..., None], *values: Any) -> None:
     comptime(_run_traced_call)
 
 
-def when_traced(callback: Callable[[list[Tensor]], None]) -> None:
-    """From `while_tracing`: call it once with the fake results of dynamo's graph, when it ends."""
+def when_traced(callback: Callable[[list, list], Callable[[Sequence], None]]) -> None:
+    """From `while_tracing`: call it once, when dynamo's graph ends.
+
+    It gets the graph's fake results, and its inputs as pairs of a fake and a real one. It returns
+    a function that gets the real results, in the same order, each time that the graph has run.
+    """
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
-    def finish(module: Any) -> None:
-        nodes = module.graph.output_node().all_input_nodes
-        callback([y for node in nodes if isinstance(y := node.meta.get("example_value"), Tensor)])
+    output: Any = InstructionTranslator.current_tx().output
+    compile_graph = output.call_user_compiler
 
-    output = InstructionTranslator.current_tx().output
-    if not any(getattr(each, "callback", 0) is callback for each in output.register_finalizer_fns):
-        vars(finish)["callback"] = callback
-        output.add_graph_finalizer(finish)
+    def watched(module: Any, examples: list) -> Callable:
+        results = module.graph.output_node().args[0]
+        inputs = module.graph.find_nodes(op="placeholder")
+        after = callback(_fakes(results), list(zip(_fakes(inputs), examples, strict=True)))
+        return _followed_by(compile_graph(module, examples), after)
+
+    if getattr(compile_graph, "callback", None) is not callback:
+        vars(watched)["callback"] = callback
+        output.call_user_compiler = watched
+
+
+def _fakes(nodes: Sequence[Any]) -> list[Any]:
+    return [getattr(node, "meta", {}).get("example_value") for node in nodes]
+
+
+def _followed_by(compiled: Callable, after: Callable[[Sequence], None]) -> Callable:
+    def run(*args: Any) -> Any:
+        after(results := compiled(*args))
+        return results
+
+    return run
 
 
 def _run_traced_call(context: Any) -> None:

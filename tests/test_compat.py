@@ -52,8 +52,11 @@ def test_looking_at_a_backward_before_it_runs(x, monkeypatch):
     c.before_each_backward(lambda outputs, adds: seen.append((outputs[0] is total, adds)))
     torch.autograd.grad(total, x), total.backward()
     assert seen == [(True, False), (True, True)]
-    assert c.makes_scalar(total.grad_fn) and not c.makes_scalar((2 * x).grad_fn)
-    assert c.is_custom_node(Twice.apply(x).grad_fn) and not c.is_custom_node(total.grad_fn)
+    parts = torch.arange(3.0, requires_grad=True).split([1, 2])[0].grad_fn
+    assert c.number_of_results(parts) == 2 and list(c.result_shape(parts, 1)) == [2]
+    assert c.function_of(Twice.apply(x).grad_fn) is Twice and c.function_of(total.grad_fn) is None
+    joined = torch.cat([x, x]), torch.stack([x, x]), torch.stack([x, x], 1), total
+    assert [c.joins_rows(y.grad_fn) for y in joined] == [True, True, False, False]
 
 
 class Twice(torch.autograd.Function):
@@ -358,8 +361,13 @@ def test_a_call_while_tracing_gets_the_traced_values(x, graphs):
     assert RUNS[0][0].fake_mode and RUNS[0][1:] == (("3 rows", [3]), ValueError)
 
 
+def _traced(results, inputs):
+    RUNS.append(({y.grad_fn.name() for y in results}, inputs))
+    return RUNS.append
+
+
 def _when_traced():
-    c.when_traced(RUNS.append)
+    c.when_traced(_traced), c.when_traced(_traced)
 
 
 def test_the_results_of_a_trace(x, graphs):
@@ -368,9 +376,11 @@ def test_the_results_of_a_trace(x, graphs):
         return x.sum(), x + 1
 
     RUNS.clear()
-    y = graphs.compile(step, fullgraph=True)(x)[0]
-    assert {fake.grad_fn.name() for fake in RUNS[0]} == {"SumBackward0", "AddBackward0"}
-    assert c.number_of_node(y.grad_fn) == c.autograd_node_of(y) >= 0
+    compiled = graphs.compile(step, fullgraph=True)
+    results = compiled(x), compiled(x)
+    (names, ((fake, real),)), *runs = RUNS
+    assert names == {"SumBackward0", "AddBackward0"} and fake.fake_mode and real is x
+    assert [set(run) for run in runs] == [set(each) for each in results]
 
 
 def test_modules(graphs):

@@ -12,6 +12,7 @@ from reference import close
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.checkpoint import checkpoint
 
 import gnnscatter as gs
 
@@ -163,7 +164,142 @@ def transformed(mesh):
         grad(lambda w: gs.mean_loss(rows @ w.T) + w.square().sum())(weight)
 
 
-@pytest.mark.parametrize("check", [compiled, transformed])
+class Double(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, grad: 2 * grad)
+
+
+def wholes(rows):
+    """Each way to a value that all ranks hold."""
+    return (
+        lambda: gs.comm.all_reduce(rows.sum(0)),
+        lambda: gs.comm.all_reduce(rows.sum(0), reduce="max"),
+        lambda: gs.comm.all_gather(rows)[0],
+        lambda: gs.comm.broadcast(rows.sum(0)),
+        lambda: gs.DistTensor(rows).full()[0],
+    )
+
+
+def mixed(mesh):
+    """Autograd's graph does not say whether `scale` and `rows` are equal on all ranks."""
+    rows = regression(mesh)[3].requires_grad_()
+    scale, loss = torch.ones(3, requires_grad=True), lambda: gs.mean_loss(rows.square())
+    for whole in wholes(rows):
+        for wrong in (
+            lambda y: (y * scale).sum(),
+            lambda y: Double.apply(y).square().sum(),
+            lambda y: torch.cat([y[None], rows]).square().sum(),
+        ):
+            with loud("gs.count_once"):
+                wrong(whole()).backward()
+            with loud("gs.count_once"):
+                (loss() + wrong(whole())).backward()
+        with silent():
+            (rows * whole()).sum().backward()
+            torch.cat([whole().expand(len(rows), 3), rows], 1).square().sum().backward()
+            gs.count_once((whole() * scale).sum()).backward()
+            (Double.apply(gs.mean_loss(whole())) + loss()).backward()
+    with silent():
+        (loss() + gs.count_once(gs.comm.all_reduce(rows.sum()))).backward()
+
+
+def out_of_compiled_code(mesh):
+    _, ours, _, rows = regression(mesh)
+    weight, mean, pooled = ours[0].weight, gs.mean_loss, gs.comm.all_reduce
+    torch.compiler.reset()
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def many(y):
+        total = pooled(y.sum(0))
+        inner = checkpoint(lambda y: mean(pooled(y.sum(0))), y, use_reentrant=False)
+        results = total, total.sum() + y.sum(), weight.square().sum(), y - total
+        return *results, mean(y), gs.count_once(total.sum()), inner
+
+    for place, fix in (0, "gs.count_once"), (1, "gs.count_once"), (2, r"gs.mean_loss\(penalty\)"):
+        with loud(fix):
+            results = many(ours(rows))
+            (results[4] + results[place].sum()).backward()
+    for place in 0, 1:
+        with loud("gs.count_once"):
+            many(ours(rows))[place].sum().backward()
+    with loud("goes through one of them again"):
+        mean(many(ours(rows))[4]).backward()
+    with silent():
+        for place in range(3, 7):
+            many(ours(rows))[place].square().sum().backward()
+        results = many(ours(rows))
+        (mean(results[0]) + mean(results[2]) + sum(results[4:])).backward()
+
+    @torch.compile(backend="aot_eager")
+    def in_pieces(y, right):
+        first = mean(y.square()) if right else pooled(y.sum())
+        torch._dynamo.graph_break()
+        return first + mean(y)
+
+    with silent():
+        in_pieces(ours(rows), True).backward()
+    torch.compiler.reset()
+    with loud("gs.count_once"):
+        in_pieces(ours(rows), False).backward()
+
+
+def on_plain_tensors(mesh):
+    """The usual way to call a model under `torch.func`."""
+    plain, ours, x, rows = regression(mesh)
+    weights = {name: p.detach() for name, p in ours.named_parameters()}
+
+    def loss(weights, once):
+        y = torch.func.functional_call(ours, weights, rows)
+        return gs.mean_loss(y.square()) + once(weights["0.weight"].square().sum())
+
+    with loud(r"gs.mean_loss\(penalty\)"):
+        torch.func.grad(loss)(weights, lambda penalty: penalty)
+    with silent():
+        share = torch.func.grad(loss)(weights, gs.mean_loss)["0.weight"]
+    (plain(x).square().mean() + plain[0].weight.square().sum()).backward()
+    close(gs.comm.all_reduce(share), plain[0].weight.grad)
+
+
+def derivatives_of_count_once(mesh):
+    """Forward mode, and two more derivatives of a function that is not linear in its result."""
+    _, _, x, rows = regression(mesh)
+
+    def results(x, total, once, mean):
+        def loss(x):
+            return once(total(x.square().sum(0))).sin().sum() * mean(x.exp())
+
+        found = [torch.func.jvp(loss, (x,), (x.cos(),))[1]]
+        x = x.clone().requires_grad_()
+        y = loss(x)
+        for _ in range(3):
+            found += torch.autograd.grad(y, x, create_graph=True)
+            y = mean(found[-1].square())
+        return found
+
+    slope, *gradients = results(x, lambda t: t, lambda t: t, torch.mean)
+    with silent():
+        ours = results(rows, gs.comm.all_reduce, gs.count_once, gs.mean_loss)
+    close(ours, [slope, *(each[mesh.rank :: mesh.size] for each in gradients)])
+
+    def loss(x):
+        slope = torch.func.grad(lambda x: gs.count_once(gs.comm.all_reduce(x.exp().sum())).sin())
+        return gs.mean_loss(slope(x).square())
+
+    torch.compiler.reset()
+    steps = loss, torch.compile(loss, backend="aot_eager", fullgraph=True)
+    close(*(torch.autograd.grad(step(rows.requires_grad_()), rows) for step in steps))
+
+
+def test_all_derivatives_of_count_once_are_those_of_one_process(pool):
+    pool.run(derivatives_of_count_once, 3, device="cpu")
+
+
+@pytest.mark.parametrize("check", [mixed, on_plain_tensors])
+def test_values_whose_kind_the_graph_does_not_show(pool, check):
+    pool.run(check, 3, device="cpu")
+
+
+@pytest.mark.parametrize("check", [compiled, out_of_compiled_code, transformed])
 def test_in_compiled_code_and_under_transforms(pool, check):
     pool.run(check, 3, device="cpu")
 

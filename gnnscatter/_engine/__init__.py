@@ -6,6 +6,7 @@ from ._fetch import can_fetch, fetch_rows
 from ._handles import fake_handle, new_handle, size_marker, target_of
 from ._indexed_ops import RowWise, check_operand, gather, per_row, scatter, softmax
 from ._library import Call, Collective, Op, each_sample, is_direct
+from ._marks import Mark, leaves_below
 from ._numbering import Directory, ids_of, numbered
 from ._operator import Operator
 from ._plan import (
@@ -24,11 +25,10 @@ from ._plan import (
 )
 from ._refusal import AXES, checked_axis, checking, refuse
 from ._replicated import (
-    Mark,
+    check_each_mean,
+    compare_header,
     counted_right,
-    leaves_below,
     mark,
-    mark_running_node,
     mark_summed,
     mark_whole,
 )
@@ -57,12 +57,14 @@ __all__ = [
     "Stage",
     "Sum",
     "can_fetch",
+    "check_each_mean",
     "check_operand",
     "check_plan_arguments",
     "check_plan_job",
     "checked_axis",
     "checked_ids",
     "checking",
+    "compare_header",
     "counted_right",
     "each_sample",
     "fake_handle",
@@ -73,7 +75,6 @@ __all__ = [
     "is_direct",
     "leaves_below",
     "mark",
-    "mark_running_node",
     "mark_summed",
     "mark_whole",
     "new_handle",

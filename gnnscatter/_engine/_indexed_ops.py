@@ -9,14 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._control import header
 from .._job import current_job
 from .._kernels import ACCUMULATOR, kernels_for
 from ._handles import target_of
 from ._library import Call, Collective, is_direct
 from ._plan import Routing, check_job
 from ._refusal import checking
+from ._replicated import compare_header
 from ._routing import Gather
 from ._stages import PLAIN, Epilogue
+
+_OF_WHOLE_TENSORS = ("DistTensor.full.backward", "DistGraph.unshard.backward")
 
 
 def check_operand(gather: Gather, x: Tensor, rows: int) -> None:
@@ -84,6 +88,8 @@ class _Scatter(RowWise):
         routing = target_of(plan)
         check_operand(routing.gather, src, routing.gather.slots.shape[0])
         if how == "sum":
+            if call.name in _OF_WHOLE_TENSORS:  # an exchange's own header has no room for that
+                compare_header(routing.gather.job.graph, header(call.name), call.origin)
             return routing.gather.run(call.name, src, True, PLAIN, call.origin, grad)
         return self.start(call, grad, src, plan, rows, how)()
 

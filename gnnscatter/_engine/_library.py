@@ -154,6 +154,8 @@ class Collective(Op):
 
     #: Whether `fake` gives a result a size that is known only when the operator runs.
     finds_sizes = False
+    #: False if only a derivative does, so that the ranks meet in a later operator.
+    communicates = True
 
     def start(self, *args: Any, **_: Any) -> Callable[[], Any]:
         """Begin, and return the function that completes. Only `begin` and `run` call it."""
@@ -220,7 +222,8 @@ class Collective(Op):
 
         def fake_in_order(*given: Any) -> tuple:
             *args, _, axis, _, _, token, _, _ = given
-            FIRST_AXIS.setdefault(getattr(token, "fake_mode", token), axis)
+            if self.communicates:
+                FIRST_AXIS.setdefault(getattr(token, "fake_mode", token), axis)
             return *_as_tuple(self.fake(*args)), token.new_empty((), dtype=torch.int64)
 
         self.functional = self._define(

@@ -2,91 +2,70 @@
 
 The gradient of a value that several ranks hold is the sum of what they give it. `mean_loss` gives
 each its share, but a plain `.backward()` gives each the full amount. Dividing here would spoil the
-programs that divide by themselves, so it is a warning.
+programs that divide by themselves, so it is a warning. There are two ways to notice:
 
-Operations leave marks on autograd's nodes. Before each backward, the terms of the differentiated
-scalar are followed down to those marks. Nothing here communicates or reads a tensor.
-
-Compiled code is one node to autograd. So its terms are followed on the fake tensors of its trace,
-and when it runs, its node is noted as one that holds a loss.
+- Before each backward, the terms of what is differentiated are followed down to the marks that
+  operations have left. Compiled code is one node to autograd, so its terms are followed on the fake
+  tensors of its trace, and each of its real results gets the mark that was found.
+- If there is no loss among them, the marks may not tell whether that value is whole. The ranks then
+  compare a digest of it, in the header of the first backward of a whole value.
 """
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import enum
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import _compat
+from .._control import Group, Header
 from ..errors import GradientScaleWarning
+from ._marks import Mark, Value, loss_just_below, sources, terms, values_below, values_of
 
-_KEY, _ALSO = "gnnscatter", "gnnscatter.also"
 _DIVIDED = "If you have divided by the number of ranks yourself, filter gs.GradientScaleWarning"
-_SUMS = ("AddBackward0", "SubBackward0", "StackBackward0")
-
-
-class Mark(enum.Flag):
-    """What a tensor is, or what it is computed from."""
-
-    NOTHING = 0
-    ROWS = enum.auto()  # this rank's own
-    WHOLE = enum.auto()  # equal on several ranks
-    LOSS = enum.auto()  # from `mean_loss` or `count_once`, which need the full gradient
-    PARAMETER = enum.auto()
-    SUMMED = enum.auto()  # a parameter whose gradient DataParallel sums
-    OUTPUT = enum.auto()  # of a model: rows, even if only its parameters need a gradient
-
+_WHOLE = (
+    "a value that all ranks hold, such as a pooled result, is differentiated on each of them, so "
+    "its gradient counts once per rank; pass it through gs.mean_loss, or gs.count_once as in "
+    "autograd.grad(gs.count_once(energy.sum()), pos)"
+)
+_NESTED = (
+    "the result of gs.mean_loss or gs.count_once goes through one of them again, which divides its "
+    "gradient by the number of ranks; add such terms afterwards, as in "
+    "gs.mean_loss(losses) + gs.mean_loss(penalty)"
+)
+_PENALTY = (
+    "a term of the loss depends on parameters alone, so each rank adds its whole gradient and it "
+    "counts once per rank; write gs.mean_loss(losses) + gs.mean_loss(penalty)"
+)
+_UNKNOWN = (
+    "a term of the loss has not passed through gs.mean_loss, so it counts once per rank if all "
+    "ranks hold it; write gs.mean_loss(losses) + gs.mean_loss(penalty), or for a sum over this "
+    "rank's own rows, gs.count_once(gs.comm.all_reduce(term))"
+)
+_BITS, _ENTRIES = 31, 1024  # of a digest; and how many entries of a tensor it covers
+_ONES = (1 << _BITS) - 1
 
 _shares = threading.local()
-# The latest nodes within whose forward a loss was computed: the number of each, and its `also`.
-_with_loss: collections.deque[tuple[int, Callable]] = collections.deque(maxlen=256)
+_mean_checks: list[Callable[[Any], str | None]] = []
+# What the running backward differentiates, if no loss was seen in it. It is not per thread, since
+# autograd has threads of its own for GPUs.
+_suspects: list[weakref.ref[Tensor]] = []
 
 
-def mark(tensor: Tensor, kind: Mark, also: Callable[[Any], str | None] | None = None) -> Tensor:
-    """Mark the tensor's node and return the tensor. `also` may find a problem below that node."""
+def mark(tensor: Tensor, kind: Mark) -> Tensor:
+    """Mark the tensor in autograd's graph, and return it."""
     if torch.compiler.is_dynamo_compiling():
-        _compat.while_tracing(_mark_traced, tensor, kind.name)
-    elif not torch.compiler.is_compiling() and (node := _rows_of_batch(tensor).grad_fn) is not None:
-        _compat.before_each_backward(_check)
-        notes: Any = node.metadata
-        if notes.setdefault(_KEY, kind) is kind and also is not None:
-            notes[_ALSO] = also
+        _compat.while_tracing(_mark_traced, tensor, kind.value)
+    elif not torch.compiler.is_compiling():
+        _mark(_rows_of_batch(tensor), kind)
     return tensor
-
-
-def _rows_of_batch(tensor: Tensor) -> Tensor:
-    """Under `vmap`, autograd knows only the whole batch."""
-    if tensor.grad_fn is None and _compat.transforms_active():
-        return torch.func.debug_unwrap(tensor, recurse=False)
-    return tensor
-
-
-def _mark_traced(fake: Tensor, kind: str) -> None:
-    if fake.grad_fn is not None:
-        notes: Any = fake.grad_fn.metadata
-        notes.setdefault(_KEY, Mark[kind])
-        _compat.when_traced(_check_traced)
-
-
-def _check_traced(results: list[Tensor]) -> None:
-    """Only a scalar that a loss is part of is sure to be differentiated as it is."""
-    for y in results:
-        below = _nodes_below(y.grad_fn) if y.grad_fn is not None and y.dim() == 0 else []
-        if any(node.metadata.get(_KEY) is Mark.LOSS for node in below):
-            _warn(_problem([y.grad_fn], False))
-
-
-def mark_running_node(also: Callable[[Any], str | None]) -> None:
-    """From an operator that computes a loss: note the node whose forward has called it."""
-    _compat.before_each_backward(_check)
-    _with_loss.append((_compat.next_autograd_node() - 1, also))
 
 
 def mark_whole(tensor: Tensor, ranks: int) -> Tensor:
@@ -97,7 +76,12 @@ def mark_whole(tensor: Tensor, ranks: int) -> Tensor:
 def mark_summed(accumulator: Any) -> None:
     """Mark the node that adds to a parameter's gradient."""
     _compat.before_each_backward(_check)
-    accumulator.metadata[_KEY] = Mark.SUMMED
+    Value(accumulator).set_mark(Mark.SUMMED)
+
+
+def check_each_mean(check: Callable[[Any], str | None]) -> None:
+    """Before a backward into `.grad`, it gets each `mean_loss`'s node, and may name a problem."""
+    _mean_checks.append(check)
 
 
 @contextlib.contextmanager
@@ -110,13 +94,96 @@ def counted_right() -> Iterator[None]:
         _shares.given = was
 
 
+def compare_header(group: Group, call: Header, origin: int) -> None:
+    """Collective. `check_collective`, for a call that may be the backward of a whole value.
+
+    The ranks' flags are ORed. Each sends a digest beside its complement, so the result is a rank's
+    own only if all have sent the same. All ones stand for no digest.
+    """
+    digest = _take_digest() if origin and group.size > 1 else None
+    flags = _ONES << _BITS | _ONES if digest is None else digest << _BITS | digest ^ _ONES
+    group.check_collective(call, origin, flags)
+    if digest is not None and group.flags == flags:
+        _warn(_WHOLE)
+
+
+def _take_digest() -> int | None:
+    """Of what the running backward differentiates, unless a loss is in it. Once per backward."""
+    if not _suspects or _compat.current_backward() == -1:
+        return None
+    roots = [y for suspect in _suspects if (y := suspect()) is not None]
+    _suspects.clear()
+    if not roots or any(Mark.LOSS in value.mark for value in values_below(values_of(roots))):
+        return None
+    with _compat.without_torch_function(), _compat.without_transforms():
+        plain = [torch.func.debug_unwrap(y).detach() for y in roots]
+        text = repr([(y.shape, y.reshape(-1)[:_ENTRIES].tolist()) for y in plain])
+    return zlib.crc32(text.encode()) & _ONES
+
+
+def _mark(tensor: Tensor, kind: Mark) -> None:
+    for value in values_of([tensor]):
+        _compat.before_each_backward(_check)
+        value.set_mark(kind)
+
+
+def _rows_of_batch(tensor: Tensor) -> Tensor:
+    """Under `vmap`, autograd knows only the whole batch."""
+    if tensor.grad_fn is None and _compat.transforms_active():
+        return torch.func.debug_unwrap(tensor, recurse=False)
+    return tensor
+
+
+def _mark_traced(fake: Tensor, kind: int) -> None:
+    for value in values_of([fake]):
+        value.set_mark(Mark(kind))
+        _compat.when_traced(_check_traced)
+
+
+def _check_traced(results: list, inputs: list) -> Callable[[Sequence], None]:
+    """Returns the function that marks the real results."""
+    values = {place: value for place, y in enumerate(results) for value in values_of([y])}
+    kinds = {place: kind for place, value in values.items() if (kind := _summary(value))}
+    # Later calls may pass other kinds of input, so these marks only serve the warning.
+    for fake, real in inputs:
+        for theirs, ours in zip(values_of([real]), values_of([fake]), strict=False):
+            ours.set_mark(_summary(theirs) or sources(theirs))
+    for place, kind in kinds.items():
+        # Only a scalar that a loss is part of is sure to be differentiated as it is.
+        if Mark.LOSS in kind and values[place].is_scalar:
+            _warn(_examine([values[place]], False)[0])
+
+    def mark_results(real: Sequence) -> None:
+        for place, kind in kinds.items():
+            _mark(real[place], kind)
+
+    return mark_results
+
+
+def _summary(value: Value) -> Mark:
+    """The one mark that stands for all terms of a value."""
+    kinds = [made_of for _, made_of in terms([value])]
+    if losses := [kind for kind in kinds if Mark.LOSS in kind]:
+        return max(losses, key=lambda kind: Mark.MEAN in kind)
+    if any(map(_is_whole, kinds)):
+        return Mark.WHOLE
+    return Mark.ROWS if Mark.ROWS in kinds else Mark.NOTHING
+
+
+def _is_whole(made_of: Mark) -> bool:
+    return Mark.WHOLE in made_of and not made_of & (Mark.UNKNOWN | Mark.ROWS)
+
+
 def _check(outputs: tuple, accumulates: bool) -> None:
-    if getattr(_shares, "given", False) or _compat.current_backward() != -1:
+    if _compat.current_backward() != -1 or torch.compiler.is_compiling():
         return
-    with _compat.without_torch_function():
-        roots = [y.grad_fn for y in outputs if isinstance(y, Tensor) and y.grad_fn]
-    if not torch.compiler.is_compiling():
-        _warn(_problem(roots, accumulates))
+    _suspects.clear()
+    if getattr(_shares, "given", False):
+        return
+    problem, has_loss = _examine(values_of(outputs), accumulates)
+    if not problem and not has_loss:
+        _suspects.extend(weakref.ref(y) for y in outputs if type(y) is Tensor)
+    _warn(problem)
 
 
 def _warn(problem: str | None) -> None:
@@ -124,103 +191,26 @@ def _warn(problem: str | None) -> None:
         warnings.warn(f"{problem}. {_DIVIDED}", GradientScaleWarning, stacklevel=5)
 
 
-def _nodes_below(top: Any) -> list[Any]:
-    nodes, seen = [top], {top}
-    for node in nodes:
-        new = [child for child in dict.fromkeys(_inputs(node)) if child not in seen]
-        nodes += new
-        seen.update(new)
-    return nodes
-
-
-def leaves_below(top: Any) -> list[Tensor]:
-    return [node.variable for node in _nodes_below(top) if hasattr(node, "variable")]
-
-
-def _inputs(node: Any) -> list[Any]:
-    return [child for child, _ in node.next_functions if child is not None]
-
-
-def _problem(roots: list[Any], accumulates: bool) -> str | None:
-    pending, seen = list(roots), set(roots)
-    has_loss = penalty = False
-    while pending:
-        node = pending.pop()
-        if node.metadata.get(_KEY) is Mark.LOSS:
+def _examine(roots: list[Value], accumulates: bool) -> tuple[str | None, bool]:
+    """What is wrong with differentiating these, if anything; and whether a loss is in them."""
+    has_loss, beside_a_loss = False, None
+    for value, made_of in terms(roots):
+        if Mark.LOSS in made_of:
             has_loss = True
-            if (also := node.metadata.get(_ALSO)) and accumulates and (problem := also(node)):
-                return problem
-            if _has_loss_below(node):
-                return (
-                    "the result of gs.mean_loss or gs.count_once goes through one of them again, "
-                    "which divides its gradient by the number of ranks; add such terms afterwards, "
-                    "as in gs.mean_loss(losses) + gs.mean_loss(penalty)"
-                )
-            continue
-        if also := _loss_within(node):
-            has_loss = True
-            if accumulates and (problem := also(node)):
-                return problem
-        made_of, scalar = _sources(node), _compat.makes_scalar(node)
-        if made_of and not made_of & (Mark.ROWS | Mark.LOSS):
-            if Mark.WHOLE in made_of:
-                return (
-                    "a value that all ranks hold, such as a pooled result, is differentiated on "
-                    "each of them, so its gradient counts once per rank; pass it through "
-                    "gs.mean_loss, or gs.count_once as in "
-                    "autograd.grad(gs.count_once(energy.sum()), pos)"
-                )
-            if scalar or node not in roots:
-                penalty, has_loss = True, has_loss or (accumulates and Mark.SUMMED in made_of)
-            continue
-        below = _inputs(node)
-        if Mark.ROWS in made_of:
-            if not scalar or _KEY in node.metadata or _compat.is_custom_node(node):
-                continue
-            if len(below) > 1 and node.name() not in _SUMS:  # a factor of this rank's own term
-                below = [child for child in below if _sources(child) & (Mark.ROWS | Mark.LOSS)]
-        pending += [child for child in below if child not in seen]
-        seen.update(below)
-    if has_loss and penalty:
-        return (
-            "a term of the loss depends on parameters alone, so each rank adds its whole gradient "
-            "and it counts once per rank; write gs.mean_loss(losses) + gs.mean_loss(penalty)"
-        )
-    return None
+            if problem := _problem_of_loss(value, accumulates):
+                return problem, True
+        elif _is_whole(made_of):
+            return _WHOLE, has_loss
+        elif made_of and Mark.ROWS not in made_of and (value.is_scalar or value not in roots):
+            if accumulates and Mark.SUMMED in made_of and Mark.UNKNOWN not in made_of:
+                return _PENALTY, has_loss
+            beside_a_loss = _UNKNOWN if Mark.UNKNOWN in made_of else _PENALTY
+    return beside_a_loss if has_loss else None, has_loss
 
 
-def _loss_within(node: Any) -> Callable | None:
-    if _with_loss and _compat.is_custom_node(node):
-        return dict(_with_loss).get(_compat.number_of_node(node))
-    return None
-
-
-def _sources(top: Any) -> Mark:
-    """The marks and leaves that a node is computed from. The search ends at the first rows."""
-    found, pending, seen = Mark.NOTHING, [(top, False)], {top}
-    while pending and Mark.ROWS not in found:
-        node, in_model = pending.pop()
-        kind = node.metadata.get(_KEY)
-        if kind is not None and kind is not Mark.OUTPUT:
-            found |= Mark.ROWS if in_model and kind is Mark.SUMMED else kind
-        elif isinstance(leaf := getattr(node, "variable", None), Tensor):
-            leaf = torch.func.debug_unwrap(leaf)  # under `torch.func`, what the caller passed
-            replicated = isinstance(leaf, nn.Parameter) and not hasattr(leaf, "row_ids")
-            found |= Mark.PARAMETER if replicated and not in_model else Mark.ROWS
-        elif _compat.is_custom_node(node):  # our operators, and compiled code
-            found |= Mark.ROWS
-        else:
-            below = [child for child in _inputs(node) if child not in seen]
-            seen.update(below)
-            pending += [(child, in_model or kind is not None) for child in below]
-    return found
-
-
-def _has_loss_below(top: Any) -> bool:
-    pending = [(child, 0) for child in _inputs(top)]
-    for node, depth in pending:
-        if (kind := node.metadata.get(_KEY)) is Mark.LOSS:
-            return True
-        if kind is None and len(pending) < 64 and (depth < 2 or _compat.makes_scalar(node)):
-            pending += [(child, depth + 1) for child in _inputs(node)]
-    return False
+def _problem_of_loss(value: Value, accumulates: bool) -> str | None:
+    for check in _mean_checks if accumulates and Mark.MEAN in value.mark else ():
+        if problem := check(value.node):
+            return problem
+    # Compiled code may just add to an earlier loss. Its own terms were examined in its trace.
+    return _NESTED if value.is_ours and loss_just_below(value) else None

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from .._checks import check_choice, check_tensor
 from .._control import header, operation
-from .._engine import AXES, Call, Collective, Mark, checking, mark, mark_running_node
+from .._engine import AXES, Call, Collective, Mark, check_each_mean, checking, mark
 from .._job import current_job
-from ..comm import sum_in_place
+from ..comm import mean_of_ranks, sum_in_place
 from ..tensor import DistTensor
 from ._averaging import averaged_below
 
 _CALL = Call("mean_loss", "world")
+check_each_mean(averaged_below)
 
 
 class _Mean(Collective):
@@ -26,8 +27,6 @@ class _Mean(Collective):
         world, losses, batch = current_job().world, losses.detach(), losses.shape[:kept]
         fields: dict[str, Any] = {"batch": tuple(batch)} if kept else {}
         world.check_collective(header(call.name, dtype=losses.dtype, requires_grad=grad, **fields))
-        if grad and world.size > 1 and not torch.is_grad_enabled():  # in a compiled forward
-            mark_running_node(averaged_below)
         totals = losses.new_full(
             (batch.numel() + 1,), losses.shape[kept:].numel(), dtype=torch.float64
         )
@@ -106,19 +105,57 @@ def mean_loss(losses: Tensor | DistTensor) -> Tensor:
         if not check_tensor("losses", local, dual=True).is_floating_point():
             raise TypeError(f"losses must be floating point, but are {local.dtype}; use .float()")
     loss = _mean(_CALL, local, 0)[0]
-    return mark(loss, Mark.LOSS, averaged_below) if current_job().world.size > 1 else loss
+    return mark(loss, Mark.LOSS | Mark.MEAN) if current_job().world.size > 1 else loss
+
+
+class _Once(Collective):
+    """The value itself. As with `_Mean`, its gradient is the full one on every rank."""
+
+    schema = "count_once(Tensor value) -> Tensor"
+    communicates = False
+
+    def run(self, call: Call, _: bool, value: Tensor) -> Tensor:
+        return value.detach().clone()
+
+    def fake(self, value: Tensor) -> Tensor:
+        return torch.empty_like(value)
+
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor]:
+        return (_part(ctx.call, grad),)
+
+    def jvp(self, ctx: Any, tangent: Tensor) -> Tensor:
+        return self(ctx.call, tangent)
+
+    def vmap(self, batch: Any, dims: Any, call: Call, value: Tensor) -> tuple:
+        return self(call, value), dims[0]
+
+
+class _Part(_Once):
+    """A rank's share of that gradient. Only its own derivative communicates."""
+
+    schema = "count_once_share(Tensor grad_of_value) -> Tensor"
+
+    def run(self, call: Call, _: bool, grad: Tensor) -> Tensor:
+        return grad.detach() / current_job().groups[call.axis].size
+
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor]:
+        return (_once(ctx.call, mean_of_ranks(ctx.call, grad)),)
+
+
+_once, _part = _Once(), _Part()
 
 
 def count_once(value: Tensor, axis: str = "graph") -> Tensor:
     """A value that all ranks of the axis hold, ready to be differentiated by each. Not collective.
 
-    The result equals `value`, and gives it this rank's share of the gradient.
+    The result equals `value`, and gives it this rank's share of the gradient. A second derivative
+    of a function that is not linear in the result is collective over the axis.
 
     Example:
         >>> (gradient,) = torch.autograd.grad(gs.count_once(energy.sum()), pos, create_graph=True)
     """
     check_choice("axis", axis, AXES)
-    fixed, ranks = check_tensor("value", value, dual=True).detach(), current_job().groups[axis].size
+    value, ranks = check_tensor("value", value, dual=True), current_job().groups[axis].size
     if ranks == 1 or not value.is_floating_point():
         return value
-    return mark(fixed + torch.where(fixed.isfinite(), value - fixed, 0) / ranks, Mark.LOSS)
+    return mark(_once(Call("count_once", axis), value), Mark.LOSS)

@@ -5,6 +5,7 @@ Ranks are numbered within the axis. Results are new tensors. With `async_op=True
 """
 
 from .._engine import checking
+from ._collective_ops import mean_of_ranks as mean_of_ranks
 from ._collective_ops import sum_in_place as sum_in_place
 from ._collectives import all_gather, all_reduce, all_to_all, barrier, broadcast, reduce_scatter
 from ._handle import Handle

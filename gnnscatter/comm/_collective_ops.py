@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._control import Group, count_sent, header
-from .._engine import Call, Collective, RowWise, checking
+from .._engine import Call, Collective, RowWise, checking, compare_header
 from .._job import current_job
 from .._kernels import ACCUMULATOR
 from ._heap_sum import summed_on_heap
@@ -52,7 +52,7 @@ class _AllReduce(_Elementwise):
     schema = "all_reduce(Tensor t, str reduce) -> Tensor"
 
     def start(self, call: Call, grad: bool, t: Tensor, reduce: str) -> _Complete:
-        group = _checked(call, grad, t, reduce=reduce, shape=tuple(t.shape))
+        group = _checked(call, grad, t, sums=True, reduce=reduce, shape=tuple(t.shape))
         total = t.detach().to(SUMMED_AS[t.dtype], copy=True, memory_format=torch.contiguous_format)
         summed = _start_sum(group, total)
 
@@ -69,6 +69,11 @@ class _AllReduce(_Elementwise):
 
 
 all_reduce = _AllReduce()
+
+
+def mean_of_ranks(call: Call, t: Tensor) -> Tensor:
+    """Collective. For the derivative of another operator, whose Call it takes."""
+    return all_reduce(call, t, "mean")
 
 
 class _Broadcast(_Elementwise):
@@ -196,7 +201,7 @@ class _ReduceScatter(RowWise):
         self, call: Call, grad: bool, t: Tensor, sizes: Tensor, _: int, dim: int
     ) -> _Complete:
         sends = _checked_split(call, t, sizes)
-        group = _checked(call, grad, t, dim=dim, sizes=sends)
+        group = _checked(call, grad, t, sums=True, dim=dim, sizes=sends)
         arrived = _move(group, t, sends, [sends[group.rank]] * group.size)
 
         def complete() -> Tensor:
@@ -244,13 +249,14 @@ class _AllToAll(_FindsSizes):
 all_to_all = _AllToAll()
 
 
-def _checked(call: Call, grad: bool, t: Tensor, **fields: object) -> Group:
-    """Collective. Compare the call's header."""
+def _checked(call: Call, grad: bool, t: Tensor, *, sums: bool = False, **fields: object) -> Group:
+    """Collective. Compare the call's header. One that `sums` may be a whole value's backward."""
     if "shape" not in fields:
         fields["row_shape"] = tuple(t.shape[1:])
     fields |= {"dtype": t.dtype, "device": t.device.type, "requires_grad": grad}
     group = current_job().groups[call.axis]
-    group.check_collective(header(call.name, axis=call.axis, **fields), call.origin)
+    compare = compare_header if sums else Group.check_collective
+    compare(group, header(call.name, axis=call.axis, **fields), call.origin)
     return group
 
 

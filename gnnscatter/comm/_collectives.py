@@ -147,7 +147,7 @@ def broadcast(
     else:
         t = _like_the_source(call, t, src, grad)
     arrived = ops.broadcast.begin(call, t, src, group.rank == src)
-    return result_or_handle(arrived, call.name, async_op)
+    return result_or_handle(lambda: mark_whole(arrived(), group.size), call.name, async_op)
 
 
 @operation("broadcast", calls=0)
