@@ -7,8 +7,8 @@ programs that divide by themselves, so it is a warning. There are two ways to no
 - Before each backward, the terms of what is differentiated are followed down to the marks that
   operations have left. Compiled code is one node to autograd, so its terms are followed on the fake
   tensors of its trace, and each of its real results gets the mark that was found.
-- If there is no loss among them, the marks may not tell whether that value is whole. The ranks then
-  compare a digest of it, in the header of the first backward of a whole value.
+- If there is no loss among them and one is of unknown kind, the ranks compare a digest of what they
+  differentiate, in the header of the first backward of a whole value.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ _ONES = (1 << _BITS) - 1
 
 _shares = threading.local()
 _mean_checks: list[Callable[[Any], str | None]] = []
-# What the running backward differentiates, if no loss was seen in it. It is not per thread, since
+# What the running backward differentiates, if its kind is in doubt. It is not per thread, since
 # autograd has threads of its own for GPUs.
 _suspects: list[weakref.ref[Tensor]] = []
 
@@ -180,8 +180,8 @@ def _check(outputs: tuple, accumulates: bool) -> None:
     _suspects.clear()
     if getattr(_shares, "given", False):
         return
-    problem, has_loss = _examine(values_of(outputs), accumulates)
-    if not problem and not has_loss:
+    problem, in_doubt = _examine(values_of(outputs), accumulates)
+    if in_doubt:
         _suspects.extend(weakref.ref(y) for y in outputs if type(y) is Tensor)
     _warn(problem)
 
@@ -192,20 +192,22 @@ def _warn(problem: str | None) -> None:
 
 
 def _examine(roots: list[Value], accumulates: bool) -> tuple[str | None, bool]:
-    """What is wrong with differentiating these, if anything; and whether a loss is in them."""
-    has_loss, beside_a_loss = False, None
+    """What is wrong with differentiating these, if anything; and whether only a digest can tell."""
+    found, beside_a_loss = Mark.NOTHING, None
     for value, made_of in terms(roots):
+        found |= made_of
         if Mark.LOSS in made_of:
-            has_loss = True
             if problem := _problem_of_loss(value, accumulates):
-                return problem, True
+                return problem, False
         elif _is_whole(made_of):
-            return _WHOLE, has_loss
+            return _WHOLE, False
         elif made_of and Mark.ROWS not in made_of and (value.is_scalar or value not in roots):
             if accumulates and Mark.SUMMED in made_of and Mark.UNKNOWN not in made_of:
-                return _PENALTY, has_loss
+                return _PENALTY, False
             beside_a_loss = _UNKNOWN if Mark.UNKNOWN in made_of else _PENALTY
-    return beside_a_loss if has_loss else None, has_loss
+    if Mark.LOSS in found:
+        return beside_a_loss, False
+    return None, Mark.UNKNOWN in found
 
 
 def _problem_of_loss(value: Value, accumulates: bool) -> str | None:

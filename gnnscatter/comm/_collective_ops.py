@@ -255,8 +255,11 @@ def _checked(call: Call, grad: bool, t: Tensor, *, sums: bool = False, **fields:
         fields["row_shape"] = tuple(t.shape[1:])
     fields |= {"dtype": t.dtype, "device": t.device.type, "requires_grad": grad}
     group = current_job().groups[call.axis]
-    compare = compare_header if sums else Group.check_collective
-    compare(group, header(call.name, axis=call.axis, **fields), call.origin)
+    compared = header(call.name, axis=call.axis, **fields)
+    if sums:
+        compare_header(group, compared, call.origin)
+    else:
+        group.check_collective(compared, call.origin)
     return group
 
 
