@@ -206,6 +206,8 @@ def apply_function(kind: type, /, *args: Any, **kwargs: Any) -> Any:
 begin_checkpoint: Any = _originals[1]
 #: ... this many options, and the function's arguments.
 CHECKPOINT_OPTIONS = 5
+#: The autograd.Function that holds those arguments in torch 2.11. It computes nothing.
+CHECKPOINT_INPUTS = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
 
 
 def call_script(script: Any, /, *args: Any, **kwargs: Any) -> Any:

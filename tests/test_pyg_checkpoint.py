@@ -40,6 +40,10 @@ def whole_result(m, x, e):
     return y * mean
 
 
+def times_ones(x, n):
+    return x * torch.ones(n, 1, device=x.device)
+
+
 def in_a_sequence(m, x, e):
     steps = [m.mix, lambda x: m.block(x, e), torch.sin, m.mix]
     return checkpoint_sequential(steps, 2, x, use_reentrant=m.reentrant)
@@ -53,7 +57,7 @@ WAYS = {
     "one argument twice": lambda m, x, e: m.run(lambda a, b: m.block(a, e) * b, x, x),
     "transposed": lambda m, x, e: m.run(lambda t: m.block(t.T, e).T, x.T).T,
     "result changed": lambda m, x, e: m.run(m.block, x, e).mul_(x.detach()).add_(1),
-    "size as an argument": lambda m, x, e: m.run(lambda x, n: x * torch.ones(n, 1), x, x.size(0)),
+    "size as an argument": lambda m, x, e: m.run(times_ones, x, x.size(0)),
     "saved on the host": saved_on_the_host,
     "input returned": input_returned,
     "whole result": whole_result,

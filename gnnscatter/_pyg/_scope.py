@@ -92,7 +92,7 @@ def _apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kind is CheckpointFunction:
         return _reentrant_checkpoint(scope, *args)
     if kind.__module__.startswith("torch."):
-        if splits_in(args):
+        if kind is not _compat.CHECKPOINT_INPUTS and splits_in(args):
             return _marker(kind, args)
         return _compat.apply_function(kind, *args, **kwargs)
     args, kwargs = tree_map_only(ShardedParameter, scope.as_rows, (args, kwargs))
