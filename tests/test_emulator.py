@@ -168,6 +168,20 @@ def same_as_on_the_host(mesh):
     close(*results, rtol=1e-2, atol=1e-3)
 
 
+def seeded_draw(mesh):
+    torch.randn(1, device=mesh.device)
+    draws = []
+    for seed in 1, 1, 2:
+        torch.manual_seed(seed)
+        draws.append(torch.randn(4, device=mesh.device).tolist())
+    return draws
+
+
+def test_manual_seed_reaches_every_card(emulated):
+    ours, theirs = emulated.run(seeded_draw, 2)
+    assert ours == theirs and ours[0] == ours[1] != ours[2]
+
+
 @pytest.mark.parametrize(
     "check",
     [

@@ -155,5 +155,7 @@ def install() -> None:
     for generator in generators:
         card.adopt_generator(generator.manual_seed(torch.initial_seed())._cdata)
     torch.cuda.default_generators = generators
+    # This module has imported the CPU build's count, 0, so `manual_seed` would seed no card.
+    torch.cuda.random.device_count = torch.cuda.device_count
     for name in _RECORDED.split():
         setattr(torch.cuda, name, recorded(f"torch.cuda.{name}", getattr(torch.cuda, name)))
