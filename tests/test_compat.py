@@ -113,6 +113,18 @@ def test_hidden_calls_are_intercepted(x):
     assert c.operator_for(graph.findNode("aten::linear"))[0] is torch.ops.aten.linear.default
 
 
+def test_the_function_that_a_checkpoint_applies(x):
+    applied = []
+
+    def noting(kind, *args):
+        applied.append(kind)
+        return c.apply_function(kind, *args)
+
+    with c.intercepting(noting, c.begin_checkpoint, c.call_script):
+        checkpoint(Twice.apply, x, use_reentrant=False)
+    assert applied == ([c.CHECKPOINT_INPUTS, Twice] if c.CHECKPOINT_INPUTS else [Twice])
+
+
 def test_functions_by_name():
     assert {torch.pow, torch.Tensor.__pow__} <= set(c.functions_named("pow"))
     assert torch.Tensor.shape.__get__ in c.functions_named("shape")
