@@ -89,9 +89,14 @@ def models(mesh, seeds):
     each_case({seed: seed for seed in seeds}, check)
 
 
-@pytest.mark.parametrize(
-    ("size", "seeds"), [(3, range(6)), pytest.param(3, range(6, 100), marks=pytest.mark.slow),
-    pytest.param(2, range(100, 160), marks=pytest.mark.slow)],
-)  # fmt: skip
+# In batches, since the pool takes a call that outlasts its deadline for a hang.
+SWEEP = [
+    pytest.param(size, seeds[at : at + 20], marks=pytest.mark.slow)
+    for size, seeds in [(3, range(6, 100)), (2, range(100, 160))]
+    for at in range(0, len(seeds), 20)
+]
+
+
+@pytest.mark.parametrize(("size", "seeds"), [(3, range(6)), *SWEEP])
 def test_random_models_are_exact(pool, size, seeds):
     pool.run(models, size, seeds)
