@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .._checks import (
@@ -134,7 +135,8 @@ class DistGraph:
         radius: float | None = None,
         k: int | None = None,
         batch: Tensor | None = None,
-        cell: Tensor | None = None,
+        cell: Tensor | ArrayLike | None = None,
+        pbc: Tensor | ArrayLike | None = None,
     ) -> DistGraph:
         """Join points to their neighbours, placing them by position. Collective over the group.
 
@@ -145,17 +147,21 @@ class DistGraph:
         Args:
             pos: `[points, D]`.
             radius: join every pair of points that are at most this far apart, in both directions.
-            k: or join each point, as the destination, to its `k` nearest. Lower ids win a tie.
+            k: join each point, as the destination, to its `k` nearest. Lower ids win a tie. With
+                `radius`, only those of them that are within it.
             batch: `[points]`, integers. Only points with the same number are joined.
             cell: `[D, D]`, with a lattice vector in each row, for periodic space. Then a pair may
-                be joined through several images, and a point to its own.
+                be joined through several images, and a point to its own. `[samples, D, D]` gives
+                each number in `batch` a cell. All ranks pass the same.
+            pbc: which of the cell's vectors are periodic: a boolean, `[D]` or `[samples, D]`. By
+                default all are. The others are not used, and may be zero.
 
         Returns:
             A graph in which `pos[src] - pos[dst] + graph.shifts` is each edge's vector. `shifts` is
-            `[E, D]` and constant. It equals `graph.unit_shifts @ cell`.
+            `[E, D]` and constant. It equals `graph.unit_shifts @ cell`, with each edge's own cell.
         """
         with torch.inference_mode(False):
-            found = neighbours(pos, radius, k, batch, cell)
+            found = neighbours(pos, radius, k, batch, cell, pbc)
             nodes, graph = found.nodes, object.__new__(cls)
             plans = Plan(found.src, nodes.partition), Plan(found.dst, nodes.partition)
             parts = plans, (nodes, nodes), found.starts, found.ids, None

@@ -10,7 +10,6 @@ A batch is one more coordinate, along which the samples lie too far apart to be 
 
 from __future__ import annotations
 
-import itertools
 import math
 import numbers
 from collections.abc import Iterator
@@ -26,8 +25,10 @@ from .._control import header
 from .._job import current_job
 from .._plan import Plan, state_of_plan
 from ..partition import Partition
+from ._cells import periodic_cells
+from ._nearest import Nearest, kd_tree
 from ._partitioners import Nodes, checksum, nodes_with_ids
-from ._space import OP, SLACK, Points, Space, combination, joined
+from ._space import OP, Points, Space, joined
 
 _SAMPLES_PER_RANK, _MOST_SAMPLES = 4096, 1 << 18
 _BLOCK = 1 << 15  # edges at a time: temporaries then stay in the cache, and need no new pages
@@ -45,39 +46,37 @@ class Neighbours(NamedTuple):
     unit_shifts: Tensor
 
 
-def neighbours(pos: Tensor, radius: Any, k: Any, batch: Any, cell: Any) -> Neighbours:
+def neighbours(pos: Tensor, radius: Any, k: Any, batch: Any, cell: Any, pbc: Any) -> Neighbours:
     """Collective. The arguments are those of `DistGraph.from_points`."""
     group = current_job().graph
     with group.checking():
-        _check(pos, radius, k, batch, cell)
+        _check(pos, radius, k, batch)
+        cells = periodic_cells(cell, pbc, batch, pos.shape[1])
     radius, k = None if radius is None else float(radius), None if k is None else int(k)
-    lattice = None if cell is None else checksum(cell.double())
+    lattice = None if cells is None else checksum(torch.from_numpy(cells))
     options = {"radius": radius, "k": k, "batch": batch is not None, "cell_checksum": lattice}
     group.check_collective(header(OP, dims=pos.shape[1], dtype=pos.dtype, **options))
-    space = Space(group, pos, radius, k, batch, cell)
+    space = Space(group, pos, radius, k, batch, cells)
     nodes, own = _placed(space.points(), space)
-    found, starts, src = (
-        _nearest_edges(own, space, k) if radius is None else _edges_within(own, space)
-    )
+    found, starts, src = _edges_within(own, space) if k is None else _nearest_edges(own, space, k)
     degrees, count = np.diff(starts), int(starts[-1])
     dst = np.repeat(own.tags[:, 1], degrees)
     ids = np.repeat(_first_edge_ids(nodes, degrees) - starts[:-1], degrees)
     rows, first = found.tags[:, 1].copy(), nodes.partition.offsets[group.rank]
-    if space.cell is None:
+    if not space.is_periodic:
         shifts = units = pos.new_zeros((), device=group.device).expand(count, pos.shape[1])
     else:
         wide = np.float64 if pos.dtype is torch.float64 else np.float32
-        both, moves = np.zeros((2, count, pos.shape[1]), wide), found.tags[:, 2:]
-        has_moved: Any = moves.any(1)
+        both = np.zeros((2, count, pos.shape[1]), wide)
+        has_moved: Any = found.tags[:, 2:].any(1)
     for block in _blocks(count):
         ids[block] += np.arange(block.start, block.stop)
-        if space.cell is not None:
+        if space.is_periodic:
             u, v = src[block], dst[block] - first
             across = np.flatnonzero(has_moved[u] | has_moved[v])
-            steps = moves[u[across]] - moves[v[across]]
-            both[:, across + block.start] = combination(steps, space.cell), steps
+            both[:, across + block.start] = space.shifts(found, u[across], v[across])
         src[block] = rows[src[block]]
-    if space.cell is not None:
+    if space.is_periodic:
         shifts, units = (torch.from_numpy(each).to(group.device, pos.dtype) for each in both)
     edges: Any = (torch.from_numpy(column).to(group.device) for column in (starts, src, dst, ids))
     return Neighbours(nodes, *edges, shifts, units)  # type: ignore[call-arg]
@@ -87,7 +86,7 @@ def _blocks(count: int) -> Iterator[slice]:
     return (slice(start, min(start + _BLOCK, count)) for start in range(0, count, _BLOCK))
 
 
-def _check(pos: Tensor, radius: Any, k: Any, batch: Any, cell: Any) -> None:
+def _check(pos: Tensor, radius: Any, k: Any, batch: Any) -> None:
     if not check_tensor("pos", pos).is_floating_point():
         raise TypeError(f"pos must be floating point, but is {pos.dtype}; use .float()")
     if pos.dim() != 2 or not pos.shape[1]:
@@ -97,8 +96,8 @@ def _check(pos: Tensor, radius: Any, k: Any, batch: Any, cell: Any) -> None:
         raise ValueError(
             f"pos must be finite, without NaN, but pos[{row}] is {pos[row].tolist()}; drop it"
         )
-    if (radius is None) == (k is None):
-        raise ValueError(f"pass exactly one of radius and k, but radius={radius} and k={k}")
+    if radius is None and k is None:
+        raise ValueError("neighbours need a radius, a k or both, but both are None; pass one")
     if k is not None and check_count("k", k) < 1:
         raise ValueError("k must be 1 or more, but is 0")
     if radius is not None:
@@ -114,23 +113,6 @@ def _check(pos: Tensor, radius: Any, k: Any, batch: Any, cell: Any) -> None:
             f"batch must have an entry for each of this rank's {len(pos)} points, but has the "
             f"shape {list(batch.shape)}"
         )
-    if cell is not None:
-        if check_tensor("cell", cell).shape != (dims := pos.shape[1], dims):
-            raise ValueError(
-                f"cell must have the shape [{dims}, {dims}], a lattice vector in each row, but has "
-                f"{list(cell.shape)}; for a box, pass torch.diag(lengths)"
-            )
-        if not cell.isfinite().all() or torch.linalg.matrix_rank(cell.cpu().double()) < dims:
-            raise ValueError(
-                f"cell must hold finite, independent vectors, but is {cell.tolist()}; give a "
-                "direction that is not periodic a length far above the points' extent"
-            )
-
-
-def _tree(at: NDArray) -> Any:
-    from scipy.spatial import cKDTree
-
-    return cKDTree(at, balanced_tree=False, compact_nodes=False)
 
 
 def _placed(points: Points, space: Space) -> tuple[Nodes, Points]:
@@ -144,7 +126,7 @@ def _placed(points: Points, space: Space) -> tuple[Nodes, Points]:
         cuts = _bisect(points.at, np.arange(len(points.at)), sample, range(group.size), space)
         points = space.exchange([(rank, points.take(places)) for rank, places in cuts], points)[0]
     if len(points.at):
-        points = points.take(_tree(points.at).indices)
+        points = points.take(kd_tree(points.at).indices)
     partition = Partition(group.all_gather_json(len(points.at)))
     points.tags[:, 1] = np.arange(*partition.offsets[group.rank : group.rank + 2])
     ids = torch.from_numpy(points.tags[:, 0].copy()).to(group.device)
@@ -182,15 +164,19 @@ def _by_id(points: Points) -> tuple[NDArray, NDArray]:
 
 def _edges_within(own: Points, space: Space) -> tuple[Points, NDArray, NDArray]:
     """Collective. Own points and ghosts; where each one's edges start; the sources' places."""
-    count = len(own.at)
-    near = space.near(own.at, np.full(count, space.reach))
-    parts = [(rank, space.moved(own.take(places), steps)) for rank, steps, places, _ in near]
+    count, reach = len(own.at), space.reach.max()
+    near = space.near(own.at, np.full(count, reach))
+    parts = [(rank, space.moved(own.take(places), steps)) for rank, steps, places in near]
     ghosts = space.exchange(parts, own)[0]
-    found, tree = joined([own, ghosts]), _tree(own.at)
+    found, tree = joined([own, ghosts]), kd_tree(own.at)
     (order, turns), bits = _by_id(found), len(found.at).bit_length()
-    first, second = tree.query_pairs(space.reach, output_type="ndarray").T
-    across = tree.sparse_distance_matrix(_tree(ghosts.at), space.reach, output_type="ndarray")
-    pairs = (first, second), (second, first), (across["i"], across["j"] + count)
+    first, second = _within(found, space, *tree.query_pairs(reach, output_type="ndarray").T)
+    across = tree.sparse_distance_matrix(kd_tree(ghosts.at), reach, output_type="ndarray")
+    pairs = (
+        (first, second),
+        (second, first),
+        _within(found, space, across["i"], across["j"] + count),
+    )
     keys, done = np.empty(sum(len(dst) for dst, _ in pairs), np.int64), 0
     for dst, src in pairs:
         for block in _blocks(len(dst)):
@@ -203,65 +189,56 @@ def _edges_within(own: Points, space: Space) -> tuple[Points, NDArray, NDArray]:
     return found, starts, keys
 
 
+def _within(points: Points, space: Space, dst: NDArray, src: NDArray) -> tuple[NDArray, NDArray]:
+    """Those pairs that are within the radius. The search is a little more generous."""
+    kept = np.empty(len(dst), bool)
+    for block in _blocks(len(dst)):
+        kept[block] = space.are_within(points, src[block], dst[block])
+    return (dst, src) if kept.all() else (dst[kept], src[kept])
+
+
 def _nearest_edges(own: Points, space: Space, k: int) -> tuple[Points, NDArray, NDArray]:
     """Collective. As `_edges_within`."""
-    count, tree = len(own.at), _tree(own.at)
-    slots, reach = _nearest(tree, np.arange(count), k, _by_id(own)[1], space.reach)
+    count, here = len(own.at), Nearest(own.at, _by_id(own)[1], k, space.reach.max())
+    slots, reach = here.of(np.arange(count))
     # A neighbour elsewhere is no farther than the k-th one here. Ask the ranks within that reach.
-    asked = list(space.near(own.at, reach := np.minimum(reach, space.reach)))
-    questions = [
-        (
-            rank,
-            Points(np.c_[own.at[p] + vector, reach[p]], np.tile(np.r_[0, 0, -steps], (len(p), 1))),
-        )
-        for rank, steps, p, vector in asked
-    ]
-    arrived, counts = space.exchange(questions, Points(np.c_[own.at[:0], reach[:0]], own.tags[:0]))
+    reach = np.minimum(reach, space.reach[space.cell_of(own.at)])
+    asked = list(space.near(own.at, reach))
+
+    def question(steps: NDArray, places: NDArray) -> Points:
+        at, back = space.moved(own.take(places), steps).at, np.r_[0, 0, -steps]
+        return Points(np.c_[at, reach[places]], np.tile(back, (len(at), 1)), at[:, :0])
+
+    questions = [(rank, question(steps, places)) for rank, steps, places in asked]
+    like = Points(np.c_[own.at[:0], reach[:0]], own.tags[:0], own.at[:0, :0])
+    arrived, counts = space.exchange(questions, like)
     askers, answers = np.repeat(np.arange(len(counts)), counts), []
     kinds, kind_of = np.unique(np.c_[askers, arrived.tags[:, 2:]], axis=0, return_inverse=True)
     for kind, (rank, *steps) in enumerate(kinds):
         at = arrived.at[kind_of.ravel() == kind]
-        within = np.minimum(tree.query(at[:, :-1], [k])[0][:, 0], at[:, -1]) * SLACK
-        lists = tree.query_ball_point(at[:, :-1], within, return_sorted=False)
-        places = np.unique(np.fromiter(itertools.chain.from_iterable(lists), np.int64))
+        places = here.candidates(at[:, :-1], at[:, -1])
         answers.append((int(rank), space.moved(own.take(places), np.array(steps, np.int64))))
     found = joined([own, space.exchange(answers, own)[0]])
     order, turns = _by_id(found)
     if asked:
-        border = np.unique(np.concatenate([places for _, _, places, _ in asked]))
-        slots[border] = _nearest(_tree(found.at), border, k, turns, space.reach)[0]
+        border = np.unique(np.concatenate([places for _, _, places in asked]))
+        better = Nearest(found.at, turns, k, space.reach.max()).of(border)[0]
+        if (more := better.shape[1] - slots.shape[1]) > 0:
+            slots = np.pad(slots, ((0, 0), (0, more)), constant_values=-1)
+        slots[border, : better.shape[1]] = better
     with space.group.checking():
-        if len(lonely := np.flatnonzero(slots.min(1, initial=0) < 0)):
+        if space.radius is None and len(lonely := np.flatnonzero((slots >= 0).sum(1) < k)):
             raise ValueError(
                 f"k={k} neighbours need at least {k + 1} points in each sample of the batch, but "
                 f"sample {round(own.at[lonely[0], -1] / space.gap)} has fewer; lower k"
             )
     space.group.check_collective(header(OP))
-    return found, np.arange(count + 1) * k, order[np.sort(turns[slots], axis=1).ravel()]
-
-
-def _nearest(
-    tree: Any, places: NDArray, k: int, turns: NDArray, reach: float
-) -> tuple[NDArray, NDArray]:
-    """For some of the tree's points, the `k` nearest others or -1, and how far the last one is."""
-    bound = reach * SLACK + 1e-100
-    distances, found = tree.query(tree.data[places], k + 2, distance_upper_bound=bound)
-    slots, farthest = found[:, 1 : k + 1].copy(), distances[:, k].copy()
-    # Unless the point itself comes first and the k-th is alone at its distance, ids must decide.
-    tied = (farthest == distances[:, k + 1]) & (farthest < np.inf)
-    unclear, wanted = np.flatnonzero(tied | (found[:, 0] != places)), k + 2
-    while len(unclear):
-        wanted *= 2
-        distances, found = tree.query(
-            tree.data[places[unclear]], wanted, distance_upper_bound=bound
-        )
-        clear = (distances[:, -1] > farthest[unclear]) | (distances[:, -1] == np.inf)
-        distances[found == places[unclear, None]] = -1
-        ranked = np.lexsort((turns.take(found, mode="clip"), distances))[:, 1 : k + 1]
-        slots[unclear] = np.take_along_axis(found, ranked, 1)
-        unclear = unclear[~clear]
-    slots[slots == tree.n] = -1
-    return slots, farthest
+    ranked = np.sort(np.append(turns, -1)[slots], axis=1)
+    src = order[ranked[ranked >= 0]]
+    if space.radius is None:
+        return found, np.arange(count + 1) * k, src
+    dst, src = _within(found, space, np.nonzero(ranked >= 0)[0], src)
+    return found, dst.searchsorted(np.arange(count + 1)), src
 
 
 def _first_edge_ids(nodes: Nodes, degrees: NDArray) -> NDArray:
