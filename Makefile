@@ -7,10 +7,10 @@ READY_CUDA := .venv/ready-cuda
 READY_MODELS := .venv/ready-models
 # Each worker has its own pools of ranks, so a file stays on one.
 PYTEST := pytest -n 2 --dist loadfile
-ON_THE_CARD := activation_checkpoint attention bad_input cases checkpoint comm dist_tensor \
-	distribute functions gcn graph habits layers layers_batch_norm layers_dropout message models \
-	moe numbering odd_tensors ops points pyg_fused pyg_layers random_models rank_local reuse \
-	scripts sharded softmax torch_features traffic
+ON_THE_CARD := activation_checkpoint attention bad_input calculator cases checkpoint comm \
+	dist_tensor distribute functions gcn graph habits layers layers_batch_norm layers_dropout \
+	message models moe numbering odd_tensors ops points pyg_fused pyg_layers random_models \
+	rank_local reuse scripts sharded softmax torch_features traffic
 # These lean most on torch's internals, so other releases run their sweeps too.
 ON_INTERNALS := compat compile func
 # The emulator needs the pinned torch, a CPU build.
@@ -19,7 +19,8 @@ WITH_PYG = $(shell grep -rlE --include='test_*.py' 'torch_geometric|pyg_referenc
 files = $(foreach name,$(1),$(or $(shell find tests -name test_$(name).py),$(error no test_$(name).py)))
 without = $(patsubst %,'--ignore-glob=*/test_%.py',$(1))
 
-.PHONY: setup bench test test-all test-card test-gpu-script test-oldest test-newest lint
+.PHONY: setup bench test test-all test-card test-gpu-script test-oldest test-newest \
+	test-potentials lint
 
 setup: $(READY)
 
@@ -39,14 +40,17 @@ $(READY_MODELS): ci/requirements-models.txt | $(READY)
 
 # An environment at one end of pyproject.toml's ranges. It is installed as a user's is, so pip
 # fails if the ranges do not admit the pins. Other versions are those of ci/requirements.txt.
-.venv/oldest/ready: EXTRAS := pyg,plot
-.venv/newest/ready: EXTRAS := cu13,plot
+.venv/oldest/ready: EXTRAS := ase,pyg,plot
+.venv/newest/ready: EXTRAS := ase,cu13,plot
 .venv/newest-pyg/ready: EXTRAS := pyg,plot
+# These have a pretrained potential each. SevenNet and MACE need different releases of e3nn.
+.venv/sevenn/ready .venv/chgnet/ready: EXTRAS := ase
+.venv/sevenn/ready .venv/chgnet/ready: POTENTIAL = -r $<
 .venv/%/ready: ci/requirements-%.txt ci/requirements.txt pyproject.toml setup.py
 	$(PYTHON) -m venv $(@D)
 	awk -F== '/==/ && !seen[$$1]++' $< ci/requirements.txt | grep -v ^setuptools > $(@D)/pins.txt
 	$(@D)/bin/pip install --quiet --constraint $(@D)/pins.txt --editable ".[$(EXTRAS)]" \
-		pytest pytest-timeout pytest-xdist "setuptools>=70.1"
+		pytest pytest-timeout pytest-xdist "setuptools>=70.1" $(POTENTIAL)
 	touch $@
 
 bench: $(READY)
@@ -63,7 +67,7 @@ test: lint $(READY_CUDA)
 
 test-all: lint $(READY_CUDA) $(READY_MODELS)
 	$(BIN)/$(PYTEST)
-	$(MAKE) --keep-going test-card test-gpu-script test-oldest test-newest
+	$(MAKE) --keep-going test-card test-gpu-script test-oldest test-newest test-potentials
 
 test-card: $(READY_CUDA)
 	GNNSCATTER_TEST_DEVICE=emulated GNNSCATTER_TEST_BACKENDS=nvshmem $(BIN)/$(PYTEST) \
@@ -81,3 +85,7 @@ test-newest: .venv/newest/ready .venv/newest-pyg/ready
 	.venv/newest/bin/$(PYTEST) $(call files,$(ON_INTERNALS) cuda_compile cuda_libraries)
 	.venv/newest/bin/$(PYTEST) -m "not slow" $(call without,$(ON_INTERNALS) $(ON_THE_EMULATOR))
 	.venv/newest-pyg/bin/$(PYTEST) -m "not slow" $(WITH_PYG)
+
+test-potentials: .venv/sevenn/ready .venv/chgnet/ready
+	.venv/sevenn/bin/pytest $(call files,sevennet)
+	.venv/chgnet/bin/pytest $(call files,chgnet)

@@ -11,7 +11,7 @@ from pathlib import Path
 PACKAGE = "gnnscatter"
 #: A part of the package may import only those after it.
 PARTS = (
-    "_old_pickles",
+    "_old_pickles", "ase",
     "testing", "_checkpoint", "io", "_pyg", "nn", "_parallel", "_rules", "ops", "graph", "tensor",
     "_gradients", "comm", "launch", "_plan", "_torchlib", "_engine", "mesh", "_job", "_level",
     "_backward", "transport", "_kernels", "_checks", "partition", "_generators", "_control",

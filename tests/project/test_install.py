@@ -73,10 +73,11 @@ def test_the_ranges_end_at_the_versions_that_are_tested():
         return Version(f"{version.major}.{version.minor + 1}")
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = {name: bounds(project["optional-dependencies"][name]) for name in ("pyg", "plot")}
+    optional = project["optional-dependencies"]
+    extras = {name: bounds(optional[name]) for name in ("ase", "pyg", "plot")}
     assert extras["pyg"].pop("torch") == {"<": after(pins("-newest-pyg")["torch"])}
     newest = pins("") | pins("-newest")
-    assert bounds(project["dependencies"]) | extras["pyg"] | extras["plot"] == {
+    assert bounds(project["dependencies"]) | extras["ase"] | extras["pyg"] | extras["plot"] == {
         name: {">=": oldest, "<": after(newest[name])} for name, oldest in pins("-oldest").items()
     }
 
