@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -52,6 +52,16 @@ def current_job() -> Job:
 
 def has_job() -> bool:
     return _current is not None
+
+
+@contextlib.contextmanager
+def without_job() -> Iterator[None]:
+    """Whatever needs other ranks raises in the block, before it sends anything."""
+    job = replace_job(None)
+    try:
+        yield
+    finally:
+        replace_job(job)
 
 
 def replace_job(job: Job | None) -> Job | None:

@@ -6,9 +6,13 @@ import contextlib
 import math
 import threading
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
+
+from ._compat import running_node
+
+GIVES_SHARES = "gnnscatter: gives shares"  # the key in such a Function's node
 
 
 class ModelCall(Protocol):
@@ -16,6 +20,10 @@ class ModelCall(Protocol):
 
     #: Whether it was given this rank's plain rows, and so returns such rows.
     is_rank_local: bool
+    #: Whether plain tensors get shares of their gradients, as from a message on plain rows.
+    gives_shares: bool
+    #: By their number of rows, the layouts that its code has been given or has counted.
+    layouts: dict[int, Any]
 
     def for_rows(self, parameter: Tensor) -> Tensor | None:
         """The parameter as rules use it, if it shares the model's one step of the backward."""
@@ -30,6 +38,13 @@ class _Level(threading.local):
 level = _Level()
 #: On any thread. While it is empty, compiled code and hot paths need not look at `level`.
 MODEL_CALLS: list[ModelCall] = []
+
+
+def gives_shares() -> bool:
+    """Whether this is a message function on plain rows, or the backward of a Function in one."""
+    if level.call is not None:
+        return level.call.gives_shares
+    return (node := running_node()) is not None and GIVES_SHARES in node.metadata
 
 
 def in_model_code() -> bool:

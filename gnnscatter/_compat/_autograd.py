@@ -63,6 +63,11 @@ def after_this_backward_node(callback: Callable[[], None]) -> None:
 running_node: Callable[[], Any] = _C._current_autograd_node
 
 
+def in_a_functions_forward() -> bool:
+    """That is the one place outside inference mode where torch turns forward mode off."""
+    return not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def in_a_functions_backward() -> bool:
     """Whether autograd is in the backward of an autograd.Function that is no checkpoint."""
     function = getattr(running_node(), "_forward_cls", CheckpointFunction)
@@ -75,6 +80,12 @@ def replaying_views() -> contextlib.AbstractContextManager:
     Else such a view has no second derivative on a rank without rows.
     """
     return torch.autograd._force_original_view_tracking(True)
+
+
+def saved_tensors_hook() -> Callable | None:
+    """The function that packs what autograd saves now, as under an activation checkpoint."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
 
 
 def version(tensor: Tensor) -> int:

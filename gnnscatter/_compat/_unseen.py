@@ -1,6 +1,7 @@
 """Code that no torch function mode sees, and torch's functions by their names."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -65,7 +66,12 @@ def is_script_method(func: Any) -> bool:
 
 def operator_for(node: Any) -> tuple[Any, Any]:
     """The operator that a node of a TorchScript graph calls, and its schema."""
-    schema = _C.parse_schema(node.schema())
+    return _operator_of(node.schema())
+
+
+@functools.cache
+def _operator_of(text: str) -> tuple[Any, Any]:
+    schema = _C.parse_schema(text)
     space, _, name = schema.name.partition("::")
     return getattr(
         getattr(getattr(torch.ops, space), name), schema.overload_name or "default"
@@ -76,6 +82,7 @@ def script_attribute(owner: Any, name: str) -> Any:
     return owner.getattr(name) if isinstance(owner, _C.ScriptModule) else getattr(owner, name)
 
 
+@functools.cache
 def script_dtype(dtype: Any) -> Any:
     """TorchScript's number for a dtype, or the dtype for its number."""
     if isinstance(dtype, torch.dtype):
@@ -90,6 +97,7 @@ def is_pointwise_operator(func: Any) -> bool:
     return isinstance(func, torch._ops.OpOverload) and torch.Tag.pointwise in func.tags
 
 
+@functools.cache
 def functions_named(name: str) -> list[Any]:
     """torch's own functions of this name, as a torch function mode is given them."""
     setter, name = name.startswith("set "), name.removeprefix("set ")

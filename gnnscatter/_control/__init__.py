@@ -5,7 +5,7 @@ from ._connect import connect, gather_objects, joining, network, reserve_descrip
 from ._connections import NAP_SECONDS, PeerConnections
 from ._group import INPUT_ERRORS, Group, Header, World, header, report_error, reported_error
 from ._news import name_ranks
-from ._profile import Profile, Record, count_sent, count_wait, operation
+from ._profile import Profile, Record, count_sent, count_wait, note_held, operation
 from ._rounds import Rounds
 from ._schedule import Grid, split_by_host, steps_among
 from ._sockets import Loss
@@ -31,6 +31,7 @@ __all__ = [
     "joining",
     "name_ranks",
     "network",
+    "note_held",
     "operation",
     "report_error",
     "reported_error",

@@ -275,7 +275,9 @@ class Group:
         reports = self.all_gather_json(report)
         for each in reports:
             if "error" in each:
-                raise reported_error(each)
+                error: Any = reported_error(each)
+                error.is_on_all_ranks = True
+                raise error
         sides: dict[str, list[int]] = {}
         for rank, each in zip(self.ranks, reports, strict=True):
             sides.setdefault(each["call"], []).append(rank)

@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
+import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, Self, TypeVar
 
@@ -15,6 +18,7 @@ from .._compat import profiler_enabled, skip_frame
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_LIBRARIES = "gnnscatter", "torch"
 
 
 @dataclasses.dataclass
@@ -29,12 +33,26 @@ class Record:
     wait_seconds: float = 0.0
 
 
+@dataclasses.dataclass
+class Held:
+    """A line of code that has made this rank hold rows that it otherwise would not.
+
+    `what` is "all ranks' rows" or "a formula in full", and `bytes` is the most at one time.
+    """
+
+    line: str
+    what: str
+    calls: int = 0
+    bytes: int = 0
+
+
 class Profile:
     """What `gs.profile()` returns. Entering and leaving it are not collective."""
 
     def __init__(self, gather: Callable[[list[tuple]], list[list[tuple]]]) -> None:
         self._gather = gather
         self._records: dict[str, Record] = {}
+        self._held: dict[tuple[str, str], Held] = {}
 
     def __enter__(self) -> Self:
         _profiles.append(self)
@@ -47,6 +65,11 @@ class Profile:
     def records(self) -> list[Record]:
         """This rank's records, in the order of first use. Not collective."""
         return list(self._records.values())
+
+    @property
+    def held(self) -> list[Held]:
+        """The lines that have cost this rank memory, the dearest first. Not collective."""
+        return sorted(self._held.values(), key=lambda held: -held.bytes)
 
     def summary(self) -> str:
         """A table over all ranks that names the straggler. Collective over all ranks."""
@@ -70,6 +93,9 @@ class Profile:
                 f"straggler: rank {waits.index(min(waits))}, which waited {min(waits):.4f} s "
                 f"while others waited up to {max(waits):.4f} s"
             )
+        if self._held:
+            lines.append(f"{'held by this rank':28}{'calls':>8}{'MiB':>13}  at")
+        lines += [f"{h.what:28}{h.calls:8}{h.bytes / 2**20:13.2f}  {h.line}" for h in self.held]
         return "\n".join(lines)
 
     def _add(self, record: Record) -> None:
@@ -86,6 +112,18 @@ def count_sent(rows: int, size: int) -> None:
     if _running:
         _running[-1].rows_sent += rows
         _running[-1].bytes_sent += size
+
+
+def note_held(what: str, size: int) -> None:
+    """Charge `size` bytes to the innermost line that is neither ours nor torch's."""
+    if not _profiles:
+        return
+    ours = tuple(os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in _LIBRARIES)
+    lines = (f"{f.f_code.co_filename}:{n}" for f, n in traceback.walk_stack(None))
+    line = next((line for line in lines if not line.startswith(ours)), "a backward pass")
+    for profile in _profiles:
+        held = profile._held.setdefault((line, what), Held(line, what))
+        held.calls, held.bytes = held.calls + 1, max(held.bytes, size)
 
 
 def count_wait(seconds: float) -> None:

@@ -82,18 +82,20 @@ class GatherMap(LinearMap):
     @functools.cached_property
     def halo(self) -> GatherMap:
         """The same exchange, giving every slot once: own rows, then the wanted ones."""
-        return self._giving_slots_from(0)
-
-    @functools.cached_property
-    def ghosts(self) -> GatherMap:
-        """The same exchange, giving only the wanted rows."""
-        return self._giving_slots_from(self.own_rows)
-
-    def _giving_slots_from(self, first: int) -> GatherMap:
         refuse_capture(self.slots.device)
-        slots = torch.arange(first, self.all_rows, dtype=self.slots.dtype, device=self.slots.device)
-        rows = self.served, self.wanted, self.own_rows
-        return GatherMap(self.job, self.number, self.routes, slots, *rows, self.own_rows - first, 0)
+        slots = torch.arange(self.all_rows, dtype=self.slots.dtype, device=self.slots.device)
+        rows = self.served, self.wanted, self.own_rows, self.own_rows
+        return GatherMap(self.job, self.number, self.routes, slots, *rows, 0)
+
+    def distinct(self) -> tuple[GatherMap, Tensor]:
+        """The same exchange, giving each slot in use once, and each entry's place among those."""
+        is_used = self.slots.new_zeros(self.all_rows + 1, dtype=torch.bool)  # the last is for -1
+        is_used[self.slots] = True
+        places = is_used.cumsum(0).sub_(1).to(self.slots.dtype)[self.slots]
+        slots, padding = is_used.nonzero().view(-1).to(self.slots.dtype), min(self.padding, 1)
+        slots[len(slots) - padding :] = -1
+        rows = self.served, self.wanted, self.own_rows, len(slots) - len(self.wanted) - padding
+        return GatherMap(self.job, self.number, self.routes, slots, *rows, padding), places
 
     @functools.cached_property
     def by_slot(self) -> Csr:

@@ -76,7 +76,7 @@ def enter(method: Override, *args: Any, **kwargs: Any) -> Any:
         stack.enter_context(replaying_views())
         if is_whole_graph and not any(isinstance(value, DistGraph) for value in values):
             _check_whole(found)
-            scope = Scope(model, False, [], Tables([]), method.options[1])
+            scope = Scope(model, False, [], Tables([]), method.options[1], values)
             with scope.entered():
                 return method.original(*args, **kwargs)
         call = Arguments(found, method.options[0], generator_checksums(), earlier or [])
@@ -87,7 +87,8 @@ def enter(method: Override, *args: Any, **kwargs: Any) -> Any:
         held, arguments = mapped(held, call.inward), mapped(arguments, call.inward)
         args = tuple(map(arguments.pop, names))
         attributes = [(*places[name], held[name]) for name in held]
-        scope = Scope(model, not is_whole_graph, attributes, call.tables, method.options[1])
+        inside = [leaf for leaf, _ in leaves({"": (args, arguments, held)})]
+        scope = Scope(model, not is_whole_graph, attributes, call.tables, method.options[1], inside)
         hooks = contextlib.nullcontext() if is_whole_graph else scope.watching_hooks(as_plain_rows)
         with hooks, scope.entered():
             results = method.original(*args, **arguments)

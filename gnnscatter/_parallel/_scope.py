@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,10 +16,13 @@ from torch.utils.checkpoint import checkpoint
 from .. import _compat
 from .._gradients import PLAIN, SHARE, WHOLE, convert, is_wrapped
 from .._level import in_model_code, level, running
-from .._rules import RowShardingMode, call_script, naming_unseen_code
+from .._rules import RowShardingMode, call_script, naming_unseen_code, own_rule
 from ..tensor import RowShardedTensor, as_whole, map_tensors, split, splits_in
+from ._arguments import Tables
 from ._row_wise import declaring_functions
 from ._sharded import ShardedParameter
+
+_NO_MODEL = nn.Module()
 
 
 class Scope(RowShardingMode):
@@ -29,6 +32,7 @@ class Scope(RowShardingMode):
         attributes: `(dict, key, value)` for each attribute that looks otherwise from inside.
         as_rows: gives a ShardedParameter as a tensor of all ranks' rows. Collective.
         row_wise: the autograd.Functions that the user has declared so.
+        given: the call's arguments, whose numbers of rows its code may use as sizes.
     """
 
     def __init__(
@@ -38,9 +42,13 @@ class Scope(RowShardingMode):
         attributes: list[tuple[dict, str, Any]],
         as_rows: Callable[[Any], RowShardedTensor],
         row_wise: tuple[type, ...],
+        given: Iterable[Any] = (),
     ) -> None:
         super().__init__()
-        self.is_rank_local, self.model = is_rank_local, model
+        self.is_rank_local, self.model, self.gives_shares = is_rank_local, model, False
+        for x in given:
+            if isinstance(x, RowShardedTensor):
+                self.layouts.update((rows.total, rows) for rows in (*x.rows.ends[::-1], x.rows))
         self._attributes, self._row_wise = attributes, row_wise
         self._in_hooks, self._hooked = 0, list[weakref.ref[RowShardedTensor]]()
         self._for_rows: dict[int, tuple[Tensor, Tensor]] = {}
@@ -92,6 +100,7 @@ class Scope(RowShardingMode):
                     stack.enter_context(self)
                 yield
         finally:
+            self.settle_new_tensors()
             for (holder, key, value), (*_, inside) in zip(outside, self._attributes, strict=True):
                 if holder.get(key) is inside:  # else the model has assigned to it
                     holder[key] = value
@@ -137,6 +146,16 @@ class Scope(RowShardingMode):
         with torch.enable_grad():
             for x in {id(x): x for ref in self._hooked if (x := ref()) is not None}.values():
                 _compat.swap_contents(x, as_plain_rows(x).as_subclass(Tensor))
+
+
+@own_rule("as a model's code")
+def _for_a_message(is_on_plain_rows: bool) -> contextlib.AbstractContextManager:
+    """The scope of `dist_message`'s function: that of the running model, or one of its own."""
+    scope: Any = level.call
+    if scope is None or is_on_plain_rows:
+        scope = Scope(_NO_MODEL, False, [], Tables([]), scope._row_wise if scope else ())
+        scope.gives_shares = is_on_plain_rows
+    return scope.entered()
 
 
 def _repeatable(function: Callable) -> Callable:

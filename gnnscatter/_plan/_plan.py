@@ -98,12 +98,21 @@ class PlanState:
         gather: the linear map. Its transpose scatters.
         entries: how many entries each rank's index has, per sample.
         layouts: for one end of a graph's edges, how the edges and those nodes are spread.
+        end: kept here by formulas over the entries.
     """
 
     def __init__(self, gather: GatherMap, entries: Partition) -> None:
         self.gather, self.entries = gather, entries
         self.layouts: Any = None
+        self.end: Any = None
+        self._counted = gather
         self._counts: dict[torch.dtype, Tensor] = {}
+
+    def by_distinct_rows(self, gather: GatherMap) -> PlanState:
+        """For sums over each row's entries. Its mean still divides by the number of entries."""
+        state = PlanState(gather, self.entries)
+        state._counted, state._counts = self._counted, self._counts
+        return state
 
     def counts(self, op: str, dtype: torch.dtype) -> Tensor:
         """Collective on first use. How many entries name each of this rank's rows, at least 1."""
@@ -111,8 +120,8 @@ class PlanState:
         if total not in self._counts:
             refuse_capture(self.gather.slots.device)
             with torch.inference_mode(False):
-                ones = torch.ones_like(self.gather.slots, dtype=torch.int64)
-                counts = self.gather.run(f"{op} (counting for a mean)", ones, True)
+                ones = torch.ones_like(self._counted.slots, dtype=torch.int64)
+                counts = self._counted.run(f"{op} (counting for a mean)", ones, True)
                 self._counts[total] = counts.clamp_(min=1).to(total)
         return self._counts[total]
 

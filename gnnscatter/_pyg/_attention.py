@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._compat import without_torch_function
+from .._compat import has_hooks, without_torch_function
 from .._parallel import Override
 from ..graph import DistGraph
 from ..nn import loop_attributes
@@ -24,7 +24,6 @@ from ..ops import (
 )
 from ..tensor import RowShardedTensor, graph_of, rows_of, run_with_parameters, split
 from ._fused import pyg_owner, reduction_of
-from ._messages import is_watched
 
 #: Takes the layer, this rank's sources and destinations, the graph and its edges' attributes.
 _Local = Callable[[Any, Tensor, Tensor, DistGraph, Any], Tensor]
@@ -70,8 +69,15 @@ def _is_unchanged(layer: Any, name: str) -> bool:
         (layer.flow, reduction_of(layer)) == ("source_to_target", "sum")
         and (pyg_owner(layer, "message"), pyg_owner(layer, "update")) == (name, "MessagePassing")
         and pyg_owner(layer, "edge_update") in (name, "MessagePassing")
-        and not is_watched(layer)
+        and all(map(_is_a_plain_part, layer.children()))
     )
+
+
+def _is_a_plain_part(part: nn.Module) -> bool:
+    """Those are called on this rank's plain rows, so each must be known to treat a row alone."""
+    is_linear = type(part).forward is nn.Linear.forward or pyg_owner(part, "forward") == "Linear"
+    is_known = is_linear or pyg_owner(part, "forward") == "SumAggregation"
+    return is_known and not has_hooks(part) and "forward" not in vars(part)
 
 
 def _gat(layer: Any, sources: Tensor, targets: Tensor, graph: DistGraph, attributes: Any) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from .._level import level
 from .._parallel import Override
 from ..graph import graph_between
 from ..nn import propagate as gcn_propagate
-from ..ops import dist_aggregate, traced_message
+from ..ops import dist_aggregate
 from ..tensor import (
     Layout,
     RowShardedTensor,
@@ -21,11 +20,8 @@ from ..tensor import (
     graph_of,
     rows_of,
     run_rule,
-    run_with_parameters,
     split,
-    tensors_in,
 )
-from ._messages import arguments_of, is_watched, left_as_it_was
 
 # PyG's layers whose message is x_j, times the argument named here if that is given.
 _WEIGHTS = (
@@ -139,9 +135,6 @@ def propagate(call: Override, edge_index: Any, *args: Any, **kwargs: Any) -> Any
     if not isinstance(edge_index, RowShardedTensor):
         return call.original(edge_index, *args, **kwargs)
     out = None if args else run_rule(_aggregate, (layer, edge_index, kwargs), {})
-    if out is None and not args and (for_update := _for_update(layer, kwargs)) is not None:
-        out = run_with_parameters(layer, _pass_messages, (layer, edge_index, kwargs))
-        out = None if out is None else layer.update(out, **for_update)
     if out is None:
         out = call.original(edge_index, *args, **kwargs)
     if (
@@ -199,54 +192,3 @@ def _aggregate(layer: Any, edge_index: RowShardedTensor, kwargs: dict[str, Any])
         rows = x.own if weight is None else x.own.to(torch.result_type(x.own, weight))
         y = dist_aggregate(rows, graph, weight, dim=x.axis, reduce=reduce)
         return split(y, target, x.axis)
-
-
-def _for_update(layer: Any, kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    """The further arguments of the layer's `update`, or None if it takes rows per edge."""
-    _, *names = inspect.signature(layer.update).parameters
-    if all(name in kwargs and name[-2:] not in ("_i", "_j") for name in names):
-        return {name: kwargs[name] for name in names}
-    return None
-
-
-def _pass_messages(layer: Any, edge_index: RowShardedTensor, kwargs: dict[str, Any]) -> Any:
-    """What `propagate` aggregates, or None if `dist_message` cannot be shown to give it."""
-    if (
-        (reduce := reduction_of(layer)) is None
-        or (edge_index.axis, edge_index.shape[0], edge_index.dim()) != (1, 2, 2)
-        or layer.decomposed_layers > 1
-        or is_watched(layer)
-        or any(map(torch.nn.parameter.is_lazy, layer.parameters()))
-        or (arguments := arguments_of(layer, kwargs)) is None
-    ):
-        return None
-    reverse, edges = layer.flow != "source_to_target", edge_index.rows
-    sizes, (sources, target) = (
-        (kwargs.get("size") or (None, None))[:: 1 - 2 * reverse],
-        arguments.ends,
-    )
-    assert sources is not None
-    if target is None:
-        target = sources if sizes[1] in (None, sources.total) else edges.end_with(sizes[1] or 0)
-    if (
-        target is None
-        or sizes[0] not in (None, sources.total)
-        or sizes[1] not in (None, target.total)
-    ):
-        return None
-    if not all(t.rows.same(edges) for t in arguments.edges.values()):
-        return None
-    with without_torch_function():
-        operands = arguments.operands(layer)
-        learned = {id(t) for t in (*layer.parameters(), *tensors_in(kwargs))}
-        with left_as_it_was(layer) as changed:
-            traced_call = traced_message(operands, reduce, learned)
-        if changed or traced_call is None or operands.dim != layer.node_dim % traced_call.rank:
-            return None
-        graph, theirs = graph_between(edge_index, sources, target, reverse)
-        if theirs is not edges:
-            if traced_call.drops:  # the ids of such a graph's edges depend on the ranks
-                return None
-            moved = [rows_of(t, theirs, t.axis) for t in arguments.edges.values()]
-            operands = operands._replace(edges=moved)
-        return split(traced_call.run(graph, operands), target, operands.dim)

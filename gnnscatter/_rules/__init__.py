@@ -15,5 +15,6 @@ from . import (  # noqa: F401
 )
 from ._dispatch import RowShardingMode, naming_unseen_code
 from ._script import call_script
+from ._table import own_rule
 
-__all__ = ["RowShardingMode", "call_script", "naming_unseen_code"]
+__all__ = ["RowShardingMode", "call_script", "naming_unseen_code", "own_rule"]

@@ -27,6 +27,7 @@ from ..tensor import (
     rows_of,
     run_rule,
     shape_of,
+    spare_readers,
     split,
     splits_in,
     whole,
@@ -59,12 +60,12 @@ def _plainly(func: Any, *args: Any, **kwargs: Any) -> Any:
 @rule("requires_grad", DIRECT)
 def _requires_grad(func: Any, x: DistTensor) -> bool:
     with without_torch_function():
-        return func(x) or (isinstance(x, RowShardedTensor) and x.own.requires_grad)
+        return func(x) or (isinstance(x, RowShardedTensor) and x.outline.requires_grad)
 
 
 @rule("is_leaf grad_fn output_nr", DIRECT)
 def _of_the_history(func: Any, x: DistTensor) -> Any:
-    if isinstance(x, RowShardedTensor) and _plainly(Tensor.requires_grad.__get__, x.own):  # type: ignore[attr-defined]
+    if isinstance(x, RowShardedTensor) and _plainly(Tensor.requires_grad.__get__, x.outline):  # type: ignore[attr-defined]
         x.settled()
     return _plainly(func, x)
 
@@ -133,6 +134,7 @@ def _set_data(func: Any, x: Any, data: Tensor) -> None:
     """`Module.to` and some optimizers do this to a parameter."""
     with torch.no_grad():
         if isinstance(x, RowShardedTensor):
+            x.own  # noqa: B018, so that no formula is left to give it other rows
             x.own = _plainly(Tensor.detach, own := own_rows(data, x.rows, x.axis))
             _plainly(func, x, wrap_local_rows(own, x.rows, x.axis))
             data = x.own
@@ -272,7 +274,10 @@ def _full(x: Tensor) -> Tensor:
 @rule("untyped_storage", DIRECT)
 def _storage(func: Any, x: DistTensor) -> Any:
     """A reversible layer frees its input, and puts it back by `set_` in its backward."""
-    return _Storage(_plainly(func, x.own)) if isinstance(x, RowShardedTensor) else _plainly(func, x)
+    if not isinstance(x, RowShardedTensor):
+        return _plainly(func, x)
+    _plainly(spare_readers, x)
+    return _Storage(_plainly(func, x.own))
 
 
 class _Storage:

@@ -25,6 +25,7 @@ from .._level import level
 from ..tensor import (
     Count,
     DistTensor,
+    Layout,
     RankLocalWhole,
     RowShardedTensor,
     Unsupported,
@@ -42,6 +43,7 @@ from ..tensor import (
     whole,
     written_by,
 )
+from ._counted import FILLED, UNUSED, at_first_use, make_plain, sized_by_a_count
 from ._script import interpret
 from ._table import DIRECT, FACTORIES, Rule, name_of, rule_for
 
@@ -53,6 +55,12 @@ _READING = ("numpy", "tolist", "__array__")  # which users call in order to have
 
 
 def dispatch(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if UNUSED and not level.inside_rule:
+        if isinstance(settled := at_first_use(func, args, kwargs), Tensor):
+            return settled
+        args, kwargs = settled
+        if callable(func) and not any(isinstance(x, DistTensor) for x in tensors_in(settled)):
+            return func(*args, **kwargs)
     if (direct := DIRECT.get(func)) is not None:
         return direct(func, *args, **kwargs)
     if (loss := weighted_l1_loss(func, args, kwargs)) is not None:
@@ -153,10 +161,22 @@ def _on_whole_tensors(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
 class RowShardingMode(TorchFunctionMode):
     """Lets the rules see calls such as `torch.zeros(x.size(0))`, which have no tensor argument."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.layouts: dict[int, Layout] = {}
+
+    def settle_new_tensors(self) -> None:
+        """When the model's code ends: those that it has made, and not used, are plain."""
+        for x in list(UNUSED.values()) if UNUSED else ():
+            make_plain(x)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (loss := weighted_l1_loss(func, args, kwargs)) is not None:
             return loss
+        if func in FILLED and self.layouts and not level.inside_rule:
+            if (made := sized_by_a_count(func, args, kwargs, self.layouts)) is not None:
+                return made
         if RowShardedTensor in types or WholeTensor in types:
             if func not in FACTORIES or RowShardedTensor in types or not _has_count(args, kwargs):
                 return dispatch(func, args, kwargs)

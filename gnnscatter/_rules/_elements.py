@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._compat import tree_map_only, without_torch_function
+from .._level import level
+from ..ops import at_once, row_wise
 from ..tensor import (
     RowShardedTensor,
     broadcast_to_rows,
     graph_of,
-    locals_in,
     map_tensors,
     raise_unsupported,
     shape_of,
@@ -29,13 +31,25 @@ from ._table import DIRECT, name_of, rule
 @rule(
     "dim ndim ndimension dtype device layout is_cuda is_cpu is_meta is_sparse is_sparse_csr "
     "is_nested is_quantized is_mkldnn is_floating_point is_complex element_size get_device "
-    "_version is_inference result_type itemsize is_contiguous is_xla is_mps is_xpu is_signed "
-    "is_conj is_neg is_pinned _is_view",
+    "_version is_inference result_type itemsize is_xla is_mps is_xpu is_signed "
+    "is_conj is_neg is_pinned",
     DIRECT,
 )
 def _attribute(func: Any, *args: Any, **kwargs: Any) -> Any:
     with without_torch_function():
-        return func(*(x.own if isinstance(x, RowShardedTensor) else x for x in args), **kwargs)
+        return func(*map(_outline, args), **kwargs)
+
+
+def _outline(x: Any) -> Any:
+    return x.outline if isinstance(x, RowShardedTensor) else x
+
+
+@rule("is_contiguous _is_view", DIRECT)
+def _of_the_strides(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> bool:
+    """A formula takes any view, as a new tensor does."""
+    if isinstance(x, RowShardedTensor) and x.formula is not None:
+        return func is Tensor.is_contiguous or x.formula.base is not None
+    return _attribute(func, x, *args, **kwargs)
 
 
 @rule("__hash__ _has_compatible_shallow_copy_type _base _backward_hooks __dir__", DIRECT)
@@ -52,6 +66,8 @@ def _size(func: Any, x: Tensor, dim: int | None = None) -> Any:
 
 @rule("__len__", DIRECT)
 def _len(func: Any, x: Tensor) -> int:
+    if level.call is not None and isinstance(x, RowShardedTensor) and not x.axis:
+        level.call.layouts.setdefault(x.rows.total, x.rows)
     return shape_of(x)[0] if shape_of(x) else _attribute(func, x)
 
 
@@ -87,9 +103,13 @@ def _is_a_copy(result: Any, local: Tensor) -> bool:
 def _convert(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if func is torch.ops.aten.as_tensor:  # unlike torch's own, it reads its argument as numbers
         raise_unsupported("aten.as_tensor")
-    args, kwargs = locals_in((args, kwargs))
+    args, kwargs = map_tensors(lambda like: _outline(like).new_empty(0), (args, kwargs))
     if not isinstance(x, RowShardedTensor):
         return func(x, *args, **kwargs)
+    if x.formula is not None:
+        if not isinstance(like := func(empty := x.outline.new_empty(0), *args, **kwargs), Tensor):
+            return like
+        return x if like is empty else row_wise(func, (x, *args), kwargs, x.rows, x.axis)
     local = x.own
     result = traced(func, local, *args, **kwargs)
     if result is local:
@@ -112,6 +132,11 @@ def _convert(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     "floor_divide_"
 )
 def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
+    return by_element(row_wise, func, args, kwargs)
+
+
+def by_element(run: Callable[..., Any], func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """`run` is `row_wise`, or `at_once` for a function that gives other numbers when repeated."""
     in_place = written_by(func, args, kwargs) is not None
     if in_place and not isinstance(args[0], RowShardedTensor):
         args, kwargs = tree_map_only(RowShardedTensor, whole, (args, kwargs))
@@ -130,10 +155,8 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     def part(x: Any) -> Any:
         return broadcast_to_rows(x, rows, from_end) if isinstance(x, Tensor) else x
 
-    result = traced(func, *map(part, args), **{key: part(value) for key, value in kwargs.items()})
-    if in_place:
-        return lead
-    return map_tensors(lambda y: split(y, rows, y.dim() + from_end), result)
+    args, kwargs = tuple(map(part, args)), {key: part(value) for key, value in kwargs.items()}
+    return run(func, args, kwargs, rows, from_end, in_place)
 
 
 @rule("data")
@@ -175,7 +198,7 @@ def _where(func: Any, condition: Any, *args: Any, **kwargs: Any) -> Any:
 def _prelu(func: Any, x: RowShardedTensor, weight: Tensor) -> Tensor:
     if splits_in(weight) or (x.axis == 1 and weight.numel() > 1):
         raise_unsupported("prelu with a weight per row")
-    return split(func(x.own, weight), x.rows, x.axis)
+    return row_wise(func, (x, weight), {}, x.rows, x.axis)
 
 
 @rule("_foreach_add")
@@ -199,5 +222,8 @@ def _for_each(func: Any, *args: Any, **kwargs: Any) -> Any:
 
         on_one.__name__ = name
         given = [arg[place] if listed else arg for arg, listed in zip(args, lists, strict=True)]
-        results.append(pointwise(on_one, *given) if splits_in(given) else on_one(*given))
+        is_spread = bool(splits_in(given))
+        results.append(
+            by_element(at_once, on_one, tuple(given), {}) if is_spread else on_one(*given)
+        )
     return results

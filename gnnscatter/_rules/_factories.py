@@ -12,20 +12,24 @@ from ._random import numbers_of_this_rank
 from ._table import FACTORIES, name_of, rule
 
 
+def parsed_size(func: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, Any, tuple, dict]:
+    """The tensor of a `new_` method if there is one, the size, and the other arguments."""
+    like, args = (args[:1], args[1:]) if name_of(func).startswith("new_") else ((), args)
+    if "size" in kwargs:
+        return like, kwargs["size"], args, {k: v for k, v in kwargs.items() if k != "size"}
+    if args and isinstance(args[0], tuple | list):
+        return like, args[0], args[1:], kwargs
+    return like, args, (), kwargs
+
+
 @rule("zeros ones empty full rand randn new_zeros new_ones new_empty new_full", FACTORIES)
 def _new(func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
     name = name_of(func)
-    like, args = (args[:1], args[1:]) if name.startswith("new_") else ((), args)
-    if "size" in kwargs:
-        size = kwargs.pop("size")
-    elif args and isinstance(args[0], tuple | list):
-        size, args = args[0], args[1:]
-    else:
-        size, args = args, ()
+    like, size, args, kwargs = parsed_size(func, args, kwargs)
     axis = next((axis for axis, n in enumerate(size) if isinstance(n, Count)), None)
     rows = None if axis is None else size[axis].layout
     if like and isinstance(x := like[0], RowShardedTensor):
-        like = (x.own,)
+        like = (x.outline,)
         # PyG's scatter, when the number of nodes came from elsewhere than a tensor's shape.
         if rows is None and x.axis < len(size) and isinstance(size[x.axis], int):
             axis, rows = x.axis, x.rows.end_with(size[x.axis])
@@ -42,7 +46,7 @@ def _new(func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
 def _new_tensor(func: Any, x: Any, data: Any, **kwargs: Any) -> Tensor:
     if splits_in(data):
         raise_unsupported("new_tensor")
-    return func(x.own, data, **kwargs)
+    return func(x.outline, data, **kwargs)
 
 
 @rule("arange", FACTORIES)

@@ -13,7 +13,7 @@ from .._level import level
 from .._plan import Plan, state_of_plan
 from ..comm import all_gather
 from ..graph import checksum
-from ..ops import dist_gather, dist_scatter
+from ..ops import at_once, dist_gather, dist_scatter, gather_rows, is_worth_a_formula, row_wise
 from ..tensor import (
     Layout,
     RowShardedTensor,
@@ -24,6 +24,7 @@ from ..tensor import (
     gathered,
     holds,
     is_copy,
+    locals_in,
     note_copy,
     on_mesh,
     raise_unsupported,
@@ -49,12 +50,12 @@ def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
     if not isinstance(x, RowShardedTensor):
         assert isinstance(index, RowShardedTensor)
         check_positions(index.own, x.shape[dim])
-        local = x.index_select(dim, index.own.flatten())
-        return split(_unflattened(local, dim, index.own), index.rows, dim + index.axis)
+        return row_wise(_looked_up, (x, dim, index), {}, index.rows, dim + index.axis)
     if x.axis != dim:
         if isinstance(index, RowShardedTensor):
             raise_unsupported("a result for every pair of rows")
-        return split(x.own[_at(dim, index)], x.rows, x.axis + (index.dim() - 1) * (dim < x.axis))
+        axis = x.axis + (index.dim() - 1) * (dim < x.axis)
+        return row_wise(Tensor.__getitem__, (x, _at(dim, index)), {}, x.rows, axis)
     if not isinstance(index, RowShardedTensor):
         # A model that was given plain rows returns such a result whole.
         if index.dim() == 1 and (level.call is None or not level.call.is_rank_local):
@@ -65,8 +66,14 @@ def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
         return _unflattened(rows_at(x, index.flatten()), dim, index)
     positions = index.own
     plan = index.rows.plan(traced(Tensor.flatten, positions), x.rows)
+    if positions.dim() == 1 and is_worth_a_formula(x, index.rows):
+        return gather_rows(x.own, plan, index.rows, dim)
     local = gathered(x.own, plan, dim)
     return split(_unflattened(local, dim, positions), index.rows, dim + index.axis)
+
+
+def _looked_up(table: Tensor, dim: int, index: Tensor) -> Tensor:
+    return _unflattened(table.index_select(dim, index.flatten()), dim, index)
 
 
 def _at(dim: int, index: Tensor) -> tuple:
@@ -114,7 +121,8 @@ def _embedding(func: Any, index: Tensor, weight: Tensor, *args: Any, **kwargs: A
         return take(weight, 0, index)
     assert isinstance(index, RowShardedTensor)
     check_positions(index.own, len(weight))
-    return split(func(index.own, weight, **kwargs), index.rows, index.axis)
+    run = at_once if kwargs.get("sparse") else row_wise
+    return run(func, (index, weight), kwargs, index.rows, index.axis)
 
 
 @rule("one_hot")
@@ -231,13 +239,14 @@ def _from_the_front(index: Tensor, size: int) -> Tensor:
 
 
 def _keeping_rows(x: RowShardedTensor, key: list) -> RowShardedTensor:
-    local = traced(Tensor.__getitem__, x.own, tuple(key))
     if any(isinstance(entry, Tensor) for entry in key):  # then torch may reorder the dimensions
-        other = x.own.new_empty(()).expand(replaced(shape_of(x), x.axis, int(not len(x.rows.ids))))
-        sizes = zip(local.shape, other[tuple(key)].shape, strict=True)
-        return split(local, x.rows, [a != b for a, b in sizes].index(True))
-    place = _place_of_rows(x, *_spelled_out(x, tuple(key)))
-    return split(local, x.rows, sum(not isinstance(each, int) for each in key[:place]))
+        one = x.outline.new_empty(())
+        shapes = (one.expand(replaced(shape_of(x), x.axis, n))[tuple(key)].shape for n in (0, 1))
+        axis = [a != b for a, b in zip(*shapes, strict=True)].index(True)
+    else:
+        place = _place_of_rows(x, *_spelled_out(x, tuple(key)))
+        axis = sum(not isinstance(each, int) for each in key[:place])
+    return row_wise(Tensor.__getitem__, (x, tuple(key)), {}, x.rows, axis)
 
 
 def _slice(x: RowShardedTensor, span: slice) -> Tensor:
@@ -315,7 +324,7 @@ def _setitem(func: Any, x: Tensor, key: Any, value: Any) -> None:
     if _is_mask(entry):
         key[place] = x.rows.subset(_own_part(entry, x.rows))[1].to(x.device)
     if not constant:
-        value = broadcast_to_rows(value, target.rows, target.axis - target.dim())
+        value = locals_in(broadcast_to_rows(value, target.rows, target.axis - target.dim()))
     x.own[tuple(key)] = value
 
 

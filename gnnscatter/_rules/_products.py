@@ -12,10 +12,12 @@ from torch import Tensor
 
 from .._compat import tree_map_only
 from ..graph import graph_between
-from ..ops import dist_aggregate, linear
+from ..ops import dist_aggregate, linear, row_wise
 from ..tensor import (
     Layout,
     RowShardedTensor,
+    aligned,
+    locals_in,
     raise_unsupported,
     rows_of,
     shape_of,
@@ -46,15 +48,15 @@ def _contract(
         if names.count(label) > 1:
             raise_unsupported("a diagonal across the rows")
         if label in names and shape_of(x)[names.index(label)] != 1:
-            return rows_of(x, rows, names.index(label))
+            return aligned(x, rows, names.index(label))
         if isinstance(x, RowShardedTensor) and x.rows.total != 1:
             raise_unsupported("a product for every pair of rows")
         return whole(x)
 
-    local = func(*(part(*pair) for pair in pairs))
+    parts = tuple(part(*pair) for pair in pairs)
     if label in result:
-        return split(local, rows, result.index(label))
-    return sum_over_ranks(local)
+        return row_wise(func, parts, {}, rows, result.index(label))
+    return sum_over_ranks(func(*locals_in(parts)))
 
 
 def _batch(count: int) -> str:
@@ -151,7 +153,9 @@ def _outer(func: Any, a: Tensor, b: Tensor) -> Tensor:
 @rule("linear")
 def _linear(func: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if isinstance(x, RowShardedTensor) and x.axis < x.dim() - 1 and not splits_in(weight, bias):
-        return split((linear if weight.dim() == 2 else func)(x.own, weight, bias), x.rows, x.axis)
+        return row_wise(
+            linear if weight.dim() == 2 else func, (x, weight, bias), {}, x.rows, x.axis
+        )
     product = x @ weight.t()
     return product if bias is None else product + bias
 
@@ -166,8 +170,8 @@ def _by_sample(names: str, inputs: int, least_dims: int) -> None:
         if splits_in(rest, kwargs) or any(x.axis or x.dim() < least_dims for x in found):
             raise_unsupported(f"{name_of(func)} across the rows")
         rows = found[0].rows
-        samples = tree_map_only(Tensor, lambda x: rows_of(x, rows, 0), samples)
-        return split_all(func(*samples, *rest, **kwargs), rows, 0)
+        samples = tree_map_only(Tensor, lambda x: aligned(x, rows, 0), samples)
+        return row_wise(func, (*samples, *rest), kwargs, rows, 0)
 
 
 _by_sample("gru_cell lstm_cell rnn_tanh_cell rnn_relu_cell bilinear", 2, 2)

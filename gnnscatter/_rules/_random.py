@@ -12,9 +12,9 @@ from torch import Tensor
 
 from .._job import current_job
 from .._level import level
-from ..ops import drop, random_seed
+from ..ops import at_once, drop_rows, random_seed
 from ..tensor import RowShardedTensor, raise_unsupported, split, splits_in
-from ._elements import pointwise
+from ._elements import by_element
 from ._table import DIRECT, name_of, rule
 
 _BLOCK = 1 << 24  # elements that are drawn at a time
@@ -43,9 +43,8 @@ def _dropout(
     func(torch.empty(0), p, training)  # checks p
     if not training or p == 0:
         return x
-    local = drop(x.own.movedim(x.axis, 0), p, x.rows.ids, random_seed())
-    y = split(local.movedim(0, x.axis), x.rows, x.axis)
-    return x.copy_(y) if inplace else y.contiguous()
+    y = drop_rows(x, p, random_seed())
+    return x.copy_(y) if inplace else y
 
 
 @rule("rand_like randn_like randint_like uniform_ normal_ random_ exponential_")
@@ -79,8 +78,8 @@ DIRECT[torch.nn.init.normal_] = DIRECT[torch.nn.init.uniform_] = _initialise
 def _noise(func: Any, *args: Any, **kwargs: Any) -> Tensor:
     """In a model, each rank draws its own."""
     if name_of(func).endswith("_") and not splits_in(args[0]):
-        return pointwise(func, *args, **kwargs)  # fills a whole tensor, which must stay equal
+        return by_element(at_once, func, args, kwargs)  # a whole tensor, which must stay equal
     if level.call is None or kwargs.get("generator") is not None:
         raise_unsupported(f"{name_of(func)} with a generator")
     with numbers_of_this_rank():
-        return pointwise(func, *args, **kwargs)
+        return by_element(at_once, func, args, kwargs)

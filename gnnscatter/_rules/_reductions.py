@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._kernels import ACCUMULATOR
-from ..ops import batch_norm
+from ..ops import batch_norm, row_wise
 from ..tensor import (
     RowShardedTensor,
     raise_unsupported,
@@ -42,7 +42,10 @@ def _sum(
     if x.axis not in dims:
         return along(func, x, dims, dims, keepdim, dtype=dtype)
     dtype = dtype or (x.dtype if x.is_floating_point() else torch.int64)
-    total = sum_over_ranks(x.own.sum(dims, keepdim, dtype=ACCUMULATOR.get(dtype, dtype)))
+    rows, wide = x, ACCUMULATOR.get(dtype, dtype)
+    if x.formula is not None and len(dims) > 1:  # so that only a number per edge is held
+        rows = x.sum([d for d in dims if d != x.axis], True, dtype=wide)  # type: ignore[assignment]
+    total = sum_over_ranks(rows.own.sum(dims, keepdim, dtype=wide))
     return (total / _count(x, dims) if name_of(func) == "mean" else total).to(dtype)
 
 
@@ -229,6 +232,8 @@ def _batch_norm(func: Any, x: Any, running_mean: Any, running_var: Any, **option
     """torch's own layer, outside a parallelized model. It counts its batches itself."""
     if not isinstance(x, RowShardedTensor) or x.axis == 1 or x.dim() > 3 or splits_in(options):
         raise_unsupported("batch_norm with these arguments")
+    if not options["training"]:
+        return row_wise(func, (x, running_mean, running_var), options, x.rows, x.axis)
     layer: Any = types.SimpleNamespace(**options, num_features=x.shape[1], num_batches_tracked=None)
     layer.running_mean, layer.running_var = running_mean, running_var
     layer.track_running_stats = running_mean is not None

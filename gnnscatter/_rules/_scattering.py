@@ -7,14 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._control import note_held
 from .._job import current_job
 from .._kernels import ACCUMULATOR
-from .._plan import Plan, planned, state_of_plan
-from ..ops import dist_scatter
+from .._plan import Plan, state_of_plan
+from ..ops import dist_scatter, reduce_rows
 from ..partition import Partition
 from ..tensor import (
+    ALL_ROWS,
     Layout,
     RowShardedTensor,
+    aligned,
     check_positions,
     everywhere,
     gathered,
@@ -75,10 +78,13 @@ def _combine(out: Tensor, dim: int, index: Tensor, src: Tensor, how: str, with_o
     if not (found := splits_in(index, src)):
         found = [split(rows_of(index, entries := Layout.even(len(index)), 0), entries, 0)]
     entries = found[0].rows
-    positions, rows = rows_of(index, entries, 0), rows_of(src, entries, dim).movedim(dim, 0)
+    positions, src = rows_of(index, entries, 0), aligned(src, entries, dim)
     size, adds = shape_of(out)[dim], how == "sum" and with_own
-    if adds and not isinstance(out, RowShardedTensor):
+    if not isinstance(out, RowShardedTensor):
+        note_held(ALL_ROWS, out.nbytes)
+    if adds and not isinstance(out, RowShardedTensor) and src.formula is None:
         check_positions(positions, size)
+        rows = src.own.movedim(dim, 0)
         wide = ACCUMULATOR.get(rows.dtype, rows.dtype)
         mine = rows.new_zeros(size, *rows.shape[1:], dtype=wide).index_add(
             0, positions, rows.to(wide)
@@ -86,20 +92,27 @@ def _combine(out: Tensor, dim: int, index: Tensor, src: Tensor, how: str, with_o
         out.add_(sum_over_ranks(mine).movedim(0, dim).to(out.dtype))
         return
     target = out.rows if isinstance(out, RowShardedTensor) else Layout.even(size)
-    if with_own and not adds:
-        own = rows_of(out, target, dim).movedim(dim, 0)
-        ids = traced(Tensor.to, target.ids, positions.device)
-        positions, rows = traced(torch.cat, [positions, ids]), torch.cat([rows, own])
-        entries = entries.join([target])
-    plan = entries.plan(positions, target)
-    result = split(on_mesh(dist_scatter, rows, plan, reduce=how).movedim(0, dim), target, dim)
+    own, local = rows_of(out, target, dim) if with_own and not adds else None, None
+    if src.formula is not None:
+        local = reduce_rows(src, plan := entries.plan(positions, target), how, own)
+    if local is None:
+        rows = src.own.movedim(dim, 0)
+        if own is not None:
+            ids = traced(Tensor.to, target.ids, positions.device)
+            positions = traced(torch.cat, [positions, ids])
+            rows, entries = torch.cat([rows, own.movedim(dim, 0)]), entries.join([target])
+        plan = entries.plan(positions, target)
+        local = on_mesh(dist_scatter, rows, plan, reduce=how).movedim(0, dim)
+    result = split(local, target, dim)
     if adds:
         out.add_(result)
-        return
-    reached = (
-        _reached(plan).to(rows.device).view(replaced([1] * rows.dim(), dim, planned(plan).rows))
-    )
-    out.copy_(torch.where(split(reached, target, dim), result, out))
+    elif with_own:
+        out.copy_(result)
+    else:
+        reached = (
+            _reached(plan).to(local.device).view(replaced([1] * local.dim(), dim, len(target.ids)))
+        )
+        out.copy_(torch.where(split(reached, target, dim), result, out))
 
 
 def _reached(plan: Plan) -> Tensor:
@@ -128,6 +141,26 @@ def _index_add(func: Any, out: Any, dim: int, index: Any, source: Any, alpha: An
     return out
 
 
+@rule("index_reduce index_reduce_")
+def _index_reduce(
+    func: Any, out: Any, dim: int, index: Any, source: Any, reduce: str, include_self: bool = True
+) -> Tensor:
+    out, dim = _result(func, out), dim % out.dim()
+    if reduce not in ("mean", "amax", "amin") or any(x.axis != dim for x in splits_in(out, source)):
+        raise_unsupported("index_reduce with these arguments")
+    _combine(out, dim, index, source, _REDUCTIONS[reduce], include_self)
+    return out
+
+
+@rule("index_put index_put_")
+def _index_put(func: Any, out: Any, indices: Any, values: Any, accumulate: bool = False) -> Tensor:
+    index, *others = indices
+    if not accumulate or others or index.dim() != 1 or index.dtype in (torch.bool, torch.uint8):
+        raise_unsupported("index_put with these arguments")
+    index = torch.where(index < 0, index + len(out), index)
+    return _index_add(func, out, 0, index, values.expand(index.size(0), *out.shape[1:]))
+
+
 @rule("scatter_add scatter_add_ scatter_reduce scatter_reduce_")
 def _scatter_reduce(
     func: Any,
@@ -154,7 +187,8 @@ def _scatter_assign(
     out, dim, src = _result(func, out), dim % out.dim(), value if src is None else src
     if not isinstance(src, Tensor):
         src = torch.full_like(index, src, dtype=out.dtype)
-    _scatter("scatter", out, dim, index, src, lambda y, i, x: y.scatter_(dim, i, x, **options))
+    how = "sum" if options.get("reduce") == "add" else None
+    _scatter("scatter", out, dim, index, src, lambda y, i, x: y.scatter_(dim, i, x, **options), how)
     return out
 
 

@@ -5,6 +5,7 @@ TorchScript's own interpreter would take this rank's rows for the whole tensor.
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import functions_named, operator_for, script_attribute, script_dtype, tree_leaves
+from .._compat import (
+    functions_named,
+    operator_for,
+    script_attribute,
+    script_dtype,
+    tree_leaves,
+    with_torch_function,
+)
 from .._level import in_model_code
 from ..tensor import Count, DistTensor, raise_unsupported, splits_in
+from ._row_wise_script import as_one_step
 from ._table import DIRECT, rule_for
 
 # Steps on sizes and containers. Python's own keep a size's knowledge of how it is split.
@@ -63,19 +72,29 @@ def interpret(script: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if parameter.name not in kwargs and not parameter.has_default_value():
             raise TypeError(f"{script.name} needs the argument {parameter.name}")
         given.append(kwargs.get(parameter.name, parameter.default_value))
-    graph = script.inlined_graph
-    return _run(graph, given, {})[0]
+    found = as_one_step(script, given, _on_any_rows)
+    return _run(script.inlined_graph, given, {}, None)[0] if found is None else found
 
 
-def _run(block: Any, given: list, values: dict[int, Any]) -> list:
+def _on_any_rows(script: Any, given: list, watch: Any) -> Any:
+    """In a rule, where the model's mode is off."""
+    from ._dispatch import RowShardingMode  # which is built on this module
+
+    with with_torch_function(), RowShardingMode():
+        return _run(script.inlined_graph, given, {}, watch)[0]
+
+
+def _run(block: Any, given: list, values: dict[int, Any], watch: Any) -> list:
     values.update(zip((each.unique() for each in block.inputs()), given, strict=True))
     for node in block.nodes():
-        results = _step(node, [values[each.unique()] for each in node.inputs()], values)
+        args = [values[each.unique()] for each in node.inputs()]
+        step = functools.partial(_step, node, args, values, watch)
+        results = step() if watch is None else watch(node, args, step)
         values.update(zip((each.unique() for each in node.outputs()), results, strict=True))
     return [values[each.unique()] for each in block.outputs()]
 
 
-def _step(node: Any, args: list, values: dict[int, Any]) -> Any:
+def _step(node: Any, args: list, values: dict[int, Any], watch: Any) -> Any:
     """A value for each of the node's outputs."""
     match kind := node.kind():
         case "prim::Constant":
@@ -86,13 +105,13 @@ def _step(node: Any, args: list, values: dict[int, Any]) -> Any:
         case "prim::ListUnpack" | "prim::TupleUnpack":
             return args[0]
         case "prim::If":
-            return _run(list(node.blocks())[0 if args[0] else 1], [], values)
+            return _run(list(node.blocks())[0 if args[0] else 1], [], values, watch)
         case "prim::Loop":
             (body,), (turns, going, *carried) = node.blocks(), args
             for turn in range(turns):
                 if not going:
                     break
-                going, *carried = _run(body, [turn, *carried], values)
+                going, *carried = _run(body, [turn, *carried], values, watch)
             return carried
         case "prim::RaiseException":
             raise torch.jit.Error(args[0])

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..ops import row_wise
 from ..tensor import (
     Layout,
     RowShardedTensor,
+    aligned,
     everywhere,
     graph_of,
     raise_unsupported,
@@ -19,7 +22,6 @@ from ..tensor import (
     rows_of,
     shape_of,
     split,
-    split_all,
     splits_in,
     traced,
     whole,
@@ -51,6 +53,8 @@ def _view_or_copy(x: RowShardedTensor, result: Tensor) -> Tensor:
 
 @rule("contiguous")
 def _contiguous(func: Any, x: RowShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    if x.formula is not None:
+        return row_wise(func, (x, *args), kwargs, x.rows, x.axis)
     y = split(_view_or_copy(x, traced(func, x.own, *args, **kwargs)), x.rows, x.axis)
     y.graph = graph_of(x)
     return y
@@ -81,14 +85,19 @@ def _reshape(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         raise_unsupported(f"a reshape from {list(old)} to {list(new)} that regroups the rows")
     _, axis, before, after = min(ways)
     rows = rows.merged(outer // before, inner // after) if before else rows
+    if x.formula is not None and rows is x.rows:
+        return row_wise(_reshaped, (x, x.axis, new[:axis], new[axis + 1 :]), {}, rows, axis)
     local = traced(change, x.own, replaced(new, axis, len(rows.ids)))
     return split(local if change is Tensor.view else _view_or_copy(x, local), rows, axis)
 
 
+def _reshaped(x: Tensor, axis: int, before: Sequence[int], after: Sequence[int]) -> Tensor:
+    return x.reshape(*before, x.shape[axis], *after)
+
+
 @rule("unsqueeze")
 def _unsqueeze(func: Any, x: RowShardedTensor, dim: int) -> Tensor:
-    local = traced(func, x.own, dim)
-    return split(local, x.rows, x.axis + (int(dim) % local.dim() <= x.axis))
+    return row_wise(func, (x, dim), {}, x.rows, x.axis + (int(dim) % (x.dim() + 1) <= x.axis))
 
 
 @rule("squeeze")
@@ -98,14 +107,14 @@ def _squeeze(func: Any, x: RowShardedTensor, dim: Any = None) -> Tensor:
     dims = [d % len(shape) for d in named if shape[d] == 1]
     if x.axis in dims:
         return func(whole(x), dims)
-    return split(traced(func, x.own, dims), x.rows, x.axis - sum(d < x.axis for d in dims))
+    return row_wise(func, (x, dims), {}, x.rows, x.axis - sum(d < x.axis for d in dims))
 
 
 @rule("transpose swapaxes swapdims permute movedim moveaxis t T mT")
 def _permute(func: Any, x: RowShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
     marked = torch.empty(replaced([1] * len(shape_of(x)), x.axis, 0))
     axis = func(marked, *args, **kwargs).shape.index(0)
-    return split(traced(func, x.own, *args, **kwargs), x.rows, axis)
+    return row_wise(func, (x, *args), kwargs, x.rows, axis)
 
 
 @rule("expand broadcast_to")
@@ -115,7 +124,7 @@ def _expand(func: Any, x: RowShardedTensor, *args: Any, **kwargs: Any) -> Tensor
     if sizes[axis] not in (-1, x.rows.total):
         _outline(x).expand(sizes)  # raises, unless there is a single row
         return whole(x).expand(sizes)
-    return split(traced(Tensor.expand, x.own, replaced(sizes, axis, -1)), x.rows, axis)
+    return row_wise(Tensor.expand, (x, replaced(sizes, axis, -1)), {}, x.rows, axis)
 
 
 @rule("expand_as")
@@ -127,6 +136,8 @@ def _expand_as(func: Any, x: Tensor, other: Tensor) -> Tensor:
 def _repeat(func: Any, x: RowShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
     times = _sizes(args, kwargs)
     axis = x.axis + len(times) - len(shape_of(x))
+    if times[axis] == 1:
+        return row_wise(Tensor.repeat, (x, times), {}, x.rows, axis)
     return split(traced(Tensor.repeat, x.own, times), x.rows.merged(times[axis], 1), axis)
 
 
@@ -135,18 +146,20 @@ def _repeat_interleave(func: Any, x: Any, repeats: Any = None, dim: Any = None, 
     if not isinstance(repeats, int):
         raise_unsupported("repeat_interleave with a tensor of counts")
     x, dim = (x.flatten(), 0) if dim is None else (x, dim % x.dim())
-    rows = x.rows.merged(1, repeats) if dim == x.axis else x.rows
-    return split(x.own.repeat_interleave(repeats, dim), rows, x.axis)
+    if dim != x.axis:
+        return row_wise(Tensor.repeat_interleave, (x, repeats, dim), {}, x.rows, x.axis)
+    return split(x.own.repeat_interleave(repeats, dim), x.rows.merged(1, repeats), x.axis)
 
 
 @rule("cat concat concatenate")
-def _cat(func: Any, tensors: Any, dim: int = 0) -> Tensor:
+def concatenate(func: Any, tensors: Any, dim: int = 0) -> Tensor:
     lead = splits_in(tensors)[0]
     rows, axis = lead.rows, lead.axis
     if lead.dim() > 1:  # torch lets an empty vector join any shape
         tensors = [x for x in tensors if shape_of(x) != (0,)]
     if dim % lead.dim() != axis:
-        return split(traced(torch.cat, [rows_of(x, rows, axis) for x in tensors], dim), rows, axis)
+        tensors, dim = [aligned(x, rows, axis) for x in tensors], range(lead.dim())[dim]
+        return row_wise(torch.cat, (tensors, dim), {}, rows, axis)
     parts = [
         x.rows
         if isinstance(x, RowShardedTensor)
@@ -214,13 +227,11 @@ def along(func: Any, x: Tensor, dims: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that works along `dims`, and keeps or drops them."""
     if not isinstance(x, RowShardedTensor) or splits_in(args, kwargs):
         raise_unsupported(f"{name_of(func)} with these arguments")
-    local, dims = x.own, dims_of(x, dims)
-    if x.axis in dims:
+    dims, count, axis = dims_of(x, dims), len(shape_of(x)), x.axis
+    if axis in dims:
         raise_unsupported(f"{name_of(func)} across the rows")
-    results = traced(func, local, *args, **kwargs)
-    first = results if isinstance(results, Tensor) else next(iter(results), local)
-    dropped = sum(d < x.axis for d in dims) if first.dim() < local.dim() else 0
-    return split_all(results, x.rows, x.axis - dropped)
+    fewer = axis - sum(d < axis for d in dims)
+    return row_wise(func, (x, *args), kwargs, x.rows, lambda y: fewer if y.dim() < count else axis)
 
 
 def dims_of(x: Tensor, dims: Any) -> list[int]:
@@ -241,6 +252,16 @@ def _works_along(names: str, place: int, default: int | None, keyword: str = "di
 def _flip(func: Any, x: RowShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
     dims = _sizes(args, kwargs)
     return along(func, x, dims, dims)
+
+
+@rule("det slogdet inverse tril triu matrix_exp linalg_det linalg_inv linalg_matrix_exp")
+def _of_matrices(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return along(func, x, (-2, -1), *args, **kwargs)
+
+
+@rule("diagonal")
+def _diagonal(func: Any, x: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    return along(func, x, (dim1, dim2), offset, dim1, dim2)
 
 
 _works_along("unbind select", 0, 0)

@@ -37,7 +37,7 @@ class Topology:
         incoming: a row for each destination. Its entries are the edges in order, and name source
             slots: this rank's sources, and then the halo, the remote ones that it reads.
         num_nodes, num_edges, edge_ids, weight: as a DistGraph has them.
-        with_self_loops, tiling: kept here by `gs.ops.with_self_loops` and `dist_message`.
+        with_self_loops: kept here by `gs.ops.with_self_loops`.
     """
 
     def __init__(
@@ -56,7 +56,6 @@ class Topology:
         self.edge_ids, self.weight = edge_ids, weight
         self.layouts = self._layouts()
         self.with_self_loops: Any = None
-        self.tiling: Any = None
         self._matrices: dict[Hashable, Matrix] = {}
         self._directories: dict[Hashable, Directory] = {}
         self._in_degrees: dict[torch.dtype, Tensor] = {}

@@ -4,14 +4,18 @@ from ._aggregate import dist_aggregate, source_rows
 from ._attention import additive_attention, dist_attention
 from ._batch_norm import batch_norm
 from ._dropout import drop as drop
+from ._dropout import drop_rows as drop_rows
 from ._dropout import dropout
 from ._dropout import random_seed as random_seed
 from ._fixed_weights import UNWEIGHTED, FixedWeights
+from ._formulas import at_once as at_once
+from ._formulas import gather_rows as gather_rows
+from ._formulas import is_worth_a_formula as is_worth_a_formula
+from ._formulas import reduce_rows as reduce_rows
+from ._formulas import row_wise as row_wise
 from ._indexed import dist_gather, dist_scatter, dist_softmax
 from ._linear import add_linear_, linear
-from ._message import Operands as Operands
 from ._message import dist_message
-from ._message import traced_message as traced_message
 from ._rows import accumulator, local_rows
 from ._run_time import is_first_run, profiled, require
 from ._run_time import recomputing as recomputing

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._torchlib import Call, checking
 from ..comm import all_reduce_op
 from ..tensor import RowShardedTensor, raise_unsupported, run_on_whole, run_with_parameters, split
+from ._formulas import row_wise
 from ._rows import accumulator, local_rows
 from ._run_time import is_first_run, profiled, require
 from ._whole_graph import with_rule
@@ -32,6 +33,9 @@ def _of_dist_tensors(function: Callable, given: dict[str, Any]) -> Tensor:
     def on_rows(x: RowShardedTensor) -> Tensor:
         if x.axis == 1 and not x.order:
             raise_unsupported("rows as channels")
+        if x.formula is not None and not module.training and module.running_mean is not None:
+            state = (module.running_mean, module.running_var, module.weight, module.bias)
+            return row_wise(F.batch_norm, (x, *state), {"eps": module.eps}, x.rows, x.axis)
         y = function(given | {"x": x.own.transpose(1, 2) if x.axis == 1 else x.own})
         y = split(y.transpose(1, 2) if x.axis == 1 else y, x.rows, x.axis)
         y.order = x.order

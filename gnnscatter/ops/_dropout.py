@@ -17,7 +17,8 @@ from .._job import current_job
 from .._kernels import PER_STEP, KeyOrigin, kernels_for, plain
 from .._level import in_model_code
 from .._torchlib import Call, Collective, TorchOp, checking, each_sample
-from ..tensor import DistTensor, RowShardedTensor, graph_of, run_on_whole
+from ..tensor import DistTensor, RowShardedTensor, graph_of, run_on_whole, run_rule, wrap_local_rows
+from ._formulas import row_wise
 from ._rows import local_rows, rows_back, rows_first
 from ._run_time import recomputing
 from ._whole_graph import Own, on_local_rows, rows_for, with_rule
@@ -25,8 +26,6 @@ from ._whole_graph import Own, on_local_rows, rows_for, with_rule
 # Arbitrary and odd; changing the first changes a resumed run's masks.
 _PER_REPLICA, _PER_SAMPLE = 0x369DEA0F31A53F85, 0x1B873593CC9E2D51
 _MOST_CALLS_IN_FLIGHT = 1 << 14
-#: Not empty while `dist_message` runs its function, whose rows are some edges.
-IN_A_MESSAGE: list[bool] = []
 
 
 def _of_dist_tensors(function: Callable, given: dict[str, Any]) -> Tensor:
@@ -40,6 +39,11 @@ def _of_dist_tensors(function: Callable, given: dict[str, Any]) -> Tensor:
         elif isinstance(ids, RowShardedTensor):
             given["ids"] = ids.full()
         return run_on_whole(function, (given,), {})
+    if ids is None and x.formula is not None:
+        p, seed, step = given["p"], given["seed"], given["step"]
+        with checking():
+            _check(x, p, seed, step)
+        return run_rule(drop_rows, (x, p, _count_call(seed, step) * PER_STEP, seed, step), {})
     if ids is None or not (isinstance(ids, DistTensor) or in_model_code()):
         given["ids"] = Own(x.rows.ids if ids is None else ids)
 
@@ -63,19 +67,9 @@ def dropout(
         seed, step: int64 scalars, such as a layer's buffers. `step` is increased by 1 first, except
             where activation checkpointing repeats the call: that gets its first mask again.
     """
-    if IN_A_MESSAGE and ids is None:
-        return torch.nn.functional.dropout(x, p)  # which dist_message replaces
     with checking():
         rows, dim = local_rows("x", x, dim)
-        if not rows.is_floating_point():
-            raise TypeError(f"x must be floating point, but is {rows.dtype}; use .float()")
-        if not 0 <= p <= 1:
-            raise ValueError(f"the dropout probability must be between 0 and 1, but is {p}")
-        for name, count in ("seed", seed), ("step", step):
-            if check_index(name, count).dtype != torch.int64 or count.dim():
-                raise TypeError(
-                    f"{name} must be an int64 scalar, but is {count.dtype} of {list(count.shape)}"
-                )
+        _check(rows, p, seed, step)
         if ids is not None:
             if check_index("ids", ids).dim() != 1:
                 raise ValueError(f"ids must have the shape [rows], but has {list(ids.shape)}")
@@ -90,11 +84,33 @@ def dropout(
     return rows_back(drop(rows, p, ids, offset, seed, step), dim)
 
 
+def _check(x: Tensor, p: float, seed: Tensor, step: Tensor) -> None:
+    if not x.is_floating_point():
+        raise TypeError(f"x must be floating point, but is {x.dtype}; use .float()")
+    if not 0 <= p <= 1:
+        raise ValueError(f"the dropout probability must be between 0 and 1, but is {p}")
+    for name, count in ("seed", seed), ("step", step):
+        if check_index(name, count).dtype != torch.int64 or count.dim():
+            raise TypeError(
+                f"{name} must be an int64 scalar, but is {count.dtype} of {list(count.shape)}"
+            )
+
+
 def drop(
     x: Tensor, p: float, ids: Tensor, offset: int, seed: Any = None, step: Any = None
 ) -> Tensor:
     """Not collective. The mask goes by the replica and by the parts of a KeyOrigin."""
     return _drop(x, ids, seed, step, _wrapped(offset), p)[0]
+
+
+def drop_rows(x: RowShardedTensor, p: float, offset: int, *origin: Tensor) -> Tensor:
+    """In a rule. The same for a DistTensor, whose ids are its rows' positions."""
+    ids = wrap_local_rows(x.rows.ids, x.rows, 0)
+    return row_wise(_drop_along, (x, x.axis, p, ids, offset, *origin), {}, x.rows, x.axis)
+
+
+def _drop_along(x: Tensor, axis: int, *args: Any) -> Tensor:
+    return rows_back(drop(rows_first(x, axis), *args), axis)
 
 
 def random_seed() -> int:

@@ -104,25 +104,6 @@ class _GatherHalo(RowWise):
 gather_halo = _GatherHalo()
 
 
-class _GatherGhosts(RowWise):
-    """The remote rows of the halo alone, in their own type; or the transpose of that."""
-
-    schema = "gather_ghosts(Tensor x, Tensor graph, SymInt rows, bool transposed) -> Tensor"
-
-    def start(self, call: Call, grad: bool, x: Tensor, graph: Tensor, _: int, back: bool) -> Any:
-        ghosts = target_of(graph).src.ghosts
-        check_operand(ghosts, x, ghosts.slots.shape[0] if back else ghosts.own_rows)
-        return ghosts.begin(call.name, x, back, PLAIN, call.origin, grad)
-
-    def fake(self, x: Tensor, graph: Tensor, rows: int, back: bool) -> Tensor:
-        return x.new_empty(rows, *x.shape[1:])
-
-    save, backward, jvp = _GatherHalo.save, _GatherHalo.backward, _GatherHalo.jvp  # type: ignore[assignment]
-
-
-gather_ghosts = _GatherGhosts()
-
-
 class _InDegree(TorchOp):
     """At least 1, to divide by."""
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._checks import check_choice, check_count, check_dim, check_index, check_partition
 from .._job import current_job
 from .._level import in_model_code
-from .._plan import OUT_OF_RANGE, Plan, check_plan_job, state_of_plan
+from .._plan import OUT_OF_RANGE, Plan, check_plan_job, planned, state_of_plan
 from .._torchlib import checking
 from ..comm import result_or_handle
 from ..partition import Partition
@@ -26,6 +26,8 @@ from ..tensor import (
     split,
     traced,
 )
+from ._formulas import gather_rows, is_worth_a_formula, reduce_rows
+from ._rows import checked_reduction
 from ._whole_graph import Own, rows_for
 
 
@@ -114,6 +116,10 @@ def _check_row_numbers(index: Tensor, rows: Layout) -> None:
             )
 
 
+def _takes_formulas(plan: Plan) -> bool:
+    return planned(plan).samples is None
+
+
 def _gather(function: Callable, given: dict[str, Any]) -> Tensor:
     x, index, axis = given["x"], given["index"], _axis("x", given)
     if isinstance(index, Tensor):
@@ -129,6 +135,12 @@ def _gather(function: Callable, given: dict[str, Any]) -> Tensor:
     else:
         _check_row_numbers(index := index.rows, x.rows)
         given["x"], given["index"], entries = x.own, index, None
+    if isinstance(x, RowShardedTensor) and entries and is_worth_a_formula(x, entries):
+        if (
+            _takes_formulas(plan := given["index"])
+            and len(given["x"].movedim(axis, 0)) == planned(plan).rows
+        ):
+            return gather_rows(given["x"], plan, entries, axis)
     y = function(given | {"dim": axis})
     return split(y, entries or _counted(y.shape[axis]), axis)
 
@@ -139,10 +151,14 @@ def _by_entries(function: Callable, given: dict[str, Any], to_rows: bool) -> Ten
     if isinstance(index, Tensor):
         index = _entries_of(index)
         entries, target = index.rows, _target(size, index.rows)
-        given["src"] = rows_for("src", src, entries, axis)
         given["index"], given["dim_size"] = _plan(index, target, given), None
+        if to_rows and (y := _of_a_formula(given, entries)) is not None:
+            return split(y, target, axis)
+        given["src"] = rows_for("src", src, entries, axis)
     elif isinstance(index, Plan):
         entries, target = _layouts_of(index)
+        if to_rows and size is None and (y := _of_a_formula(given, entries)) is not None:
+            return split(y, target, axis)
         is_as_given = isinstance(src, RowShardedTensor) and (src.order or not entries.knows_ids)
         entries = src.rows if is_as_given else entries
         given["src"] = src.own if is_as_given else rows_for("src", src, entries, axis)
@@ -156,6 +172,16 @@ def _by_entries(function: Callable, given: dict[str, Any], to_rows: bool) -> Ten
         target = Layout.of(even, knows_ids=False)
         target.knows_ids = not target.is_in_order
     return split(y, target if to_rows else entries, axis)
+
+
+def _of_a_formula(given: dict[str, Any], entries: Layout) -> Tensor | None:
+    """Collective. The scatter by a plan of these entries, unless it is to get stored rows."""
+    src, plan = given["src"], given["index"]
+    if getattr(src, "formula", None) is None or not _takes_formulas(plan):
+        return None
+    with checking():
+        reduce = checked_reduction(given.get("reduce", "sum"))
+    return reduce_rows(src, plan, reduce) if entries.same(src.rows) else None
 
 
 def _target(size: Any, entries: Layout) -> Layout:

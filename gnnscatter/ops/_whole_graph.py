@@ -150,6 +150,8 @@ def _on_local_rows(
         return function(given)
     else:
         layouts = {"rows": lead.rows, "destinations": lead.rows}
+    if "edges" in given and "fn" in given:  # dist_message's function sees the caller's order
+        given["edges"] = layouts["edges"]
     rows: dict[str, list] = {}
     for name, kind, x in slots:
         along = axis if kind != "edges" or name == "edge_rows" else 0

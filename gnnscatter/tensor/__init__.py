@@ -1,6 +1,7 @@
 """Tensors that behave as one process's, though each rank may hold only some of their rows."""
 
 from ._arrays import note_array as note_array
+from ._boundary import READERS as READERS
 from ._boundary import WholeClosure as WholeClosure
 from ._boundary import as_whole as as_whole
 from ._boundary import for_rank_local_code as for_rank_local_code
@@ -10,6 +11,7 @@ from ._boundary import on_own_rows as on_own_rows
 from ._boundary import run_on_whole as run_on_whole
 from ._boundary import run_rule as run_rule
 from ._boundary import run_with_parameters as run_with_parameters
+from ._boundary import spare_readers as spare_readers
 from ._boundary import with_unseen_parameters as with_unseen_parameters
 from ._layout import Layout as Layout
 from ._layout import check_positions as check_positions
@@ -23,7 +25,9 @@ from ._provenance import traced as traced
 from ._rank_local import RankLocalWhole as RankLocalWhole
 from ._rank_local import as_shares as as_shares
 from ._rank_local import rank_local_whole as rank_local_whole
+from ._rows import ALL_ROWS as ALL_ROWS
 from ._rows import Unsupported as Unsupported
+from ._rows import aligned as aligned
 from ._rows import broadcast_to_rows as broadcast_to_rows
 from ._rows import locals_in as locals_in
 from ._rows import on_mesh as on_mesh

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._compat import (
     in_a_functions_backward,
+    in_a_functions_forward,
     next_autograd_node,
     replacing_parameters,
     transforms_active,
@@ -27,7 +28,7 @@ from .._compat import (
     without_torch_function,
 )
 from .._gradients import PLAIN, SHARE, WHOLE, Gradient, convert, note_local_code, stop_searches_at
-from .._level import level
+from .._level import gives_shares, level
 from ._rank_local import RankLocalWhole, as_shares, rank_local_whole
 from ._rows import locals_in, raise_unsupported, running_modules
 from ._tensor import DistTensor, RowShardedTensor, WholeTensor
@@ -35,6 +36,8 @@ from ._trees import map_tensors, tensors_in
 
 # By its memory, each copy that stands for a view: the rows it was taken from, and their version.
 _copies: weakref.WeakKeyDictionary[Any, tuple[Tensor, int]] = weakref.WeakKeyDictionary()
+#: By their memory, the aliases through which formulas read rows. Each value holds them weakly.
+READERS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def run_rule(rule: Callable, args: tuple, kwargs: dict[str, Any], written: Any = None) -> Any:
@@ -89,7 +92,7 @@ def with_unseen_parameters(function: Callable, args: tuple, kwargs: dict[str, An
         if x.grad_fn is not None:
             stop_searches_at(x.grad_fn)
     results = function(*args, **kwargs)
-    for y in locals_in(tensors_in(results)):
+    for y in () if gives_shares() else locals_in(tensors_in(results)):
         note_local_code(y, inputs)
     return results
 
@@ -141,6 +144,9 @@ def _across(rule: Callable, args: tuple, kwargs: dict, written: Any, inner: Grad
     with without_torch_function():
         if _copies:
             _check_copies(operands, targets)
+        if READERS and targets:
+            for x in targets:
+                spare_readers(x)
         ours = _entered(operands, targets, inner)
     if ours:
         args, kwargs = map_tensors(lambda x: ours.get(id(x), x), (args, kwargs))
@@ -194,11 +200,13 @@ def _entered(operands: list[Tensor], targets: list[Tensor], inner: Gradient) -> 
 
 
 def _needs_gradient(x: Tensor) -> bool:
-    return x.requires_grad or (isinstance(x, RowShardedTensor) and x.own.requires_grad)
+    return x.requires_grad or (isinstance(x, RowShardedTensor) and x.outline.requires_grad)
 
 
 def _gradient_of(x: Tensor) -> Gradient:
     if isinstance(x, RankLocalWhole):
+        return SHARE
+    if gives_shares() and not isinstance(x, WholeTensor):
         return SHARE
     if isinstance(x, nn.Parameter):
         return PLAIN
@@ -219,13 +227,25 @@ def _write_back(x: Tensor, ours: Tensor, inner: Gradient) -> None:
 
 def _left(y: Tensor, inner: Gradient) -> Tensor:
     if isinstance(y, RowShardedTensor):
-        return y.settled() if y.own.requires_grad else y
+        return y.settled() if y.outline.requires_grad else y
     if type(y) is not Tensor:
         return y
+    if inner is SHARE and gives_shares():
+        if in_a_functions_forward():
+            raise_unsupported("an autograd.Function that combines the rows of several edges")
+        return y if level.call is None else rank_local_whole(y, "graph", False)
     outer = WHOLE if y.layout is torch.strided else PLAIN
     if outer is not inner and y.requires_grad and torch.is_grad_enabled():
         (y,) = convert([y], inner, outer)
     return as_whole(y) if outer is WHOLE else y
+
+
+def spare_readers(x: Tensor) -> None:
+    """With torch functions off, before `x` is changed. Formulas keep the values it has now."""
+    if isinstance(memory := _memory_of(x), torch.UntypedStorage):
+        for alias in list(READERS.pop(memory, {}).values()):
+            with torch.inference_mode(alias.is_inference()):
+                alias.data = alias.data.clone()
 
 
 def note_copy(copy: Tensor, source: RowShardedTensor) -> None:
@@ -241,7 +261,7 @@ def is_copy(x: Tensor) -> bool:
 
 
 def _memory_of(x: Tensor) -> Any:
-    x = locals_in(x)
+    x = x.outline if isinstance(x, RowShardedTensor) else x
     return x.untyped_storage() if x.layout is torch.strided and not transforms_active() else x.shape
 
 

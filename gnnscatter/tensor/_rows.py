@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import was_made_since, without_torch_function
-from .._control import operation
+from .._control import note_held, operation
 from .._job import current_job
 from .._level import level
 from .._plan import Plan
@@ -26,6 +26,7 @@ from ._tensor import RowShardedTensor, shape_of, wrap_local_rows
 from ._trees import map_tensors, tensors_in
 
 _SUM = Call("sum over rows")
+ALL_ROWS = "all ranks' rows"
 
 
 class Unsupported(NotImplementedError):
@@ -104,6 +105,7 @@ def whole(x: Any) -> Any:
     """Collective, if `x` is split. All rows on every rank."""
     if not isinstance(x, RowShardedTensor):
         return x
+    note_held(ALL_ROWS, shape_of(x).numel() * x.itemsize)
     return rows_at(x, torch.arange(x.rows.total, device=x.rows.ids.device))
 
 
@@ -140,8 +142,16 @@ def rows_of(x: Tensor, rows: Layout, axis: int) -> Tensor:
     return gathered(x.own, rows.plan(rows.ids, x.rows), axis)
 
 
+def aligned(x: Tensor, rows: Layout, axis: int) -> RowShardedTensor:
+    """Collective. `rows_of` as a DistTensor. One that is split in this way stays as it is."""
+    if isinstance(x, RowShardedTensor) and x.axis == axis:
+        if x.rows is rows or (x.rows.total == rows.total and rows.same(x.rows)):
+            return x
+    return wrap_local_rows(rows_of(x, rows, axis), rows, axis)
+
+
 def broadcast_to_rows(x: Tensor, rows: Layout, from_end: int) -> Tensor:
-    """Collective. `rows_of` for an operand that may be broadcast along the rows."""
+    """Collective. `aligned`, for an operand that may be broadcast along the rows."""
     shape = shape_of(x)
     if isinstance(x, RowShardedTensor) and x.rows.total == 1 and x.axis != len(shape) + from_end:
         x = whole(x)
@@ -149,4 +159,4 @@ def broadcast_to_rows(x: Tensor, rows: Layout, from_end: int) -> Tensor:
         if isinstance(x, RowShardedTensor) and x.rows.total != 1:
             raise_unsupported("a result for every pair of rows")
         return whole(x)
-    return rows_of(x, rows, len(shape) + from_end)
+    return aligned(x, rows, len(shape) + from_end)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._checks import check_dim, check_partition, check_rows, check_tensor
 from .._compat import (
-    is_forward_grad_enabled,
+    in_a_functions_forward,
     opaque,
     skip_frame,
     version,
@@ -21,7 +21,7 @@ from .._compat import (
 from .._control import header, operation
 from .._gradients import SHARE, WHOLE, convert, note_local_code, stop_searches_at
 from .._job import current_job
-from .._level import level
+from .._level import GIVES_SHARES, gives_shares, level
 from .._torchlib import checking
 from ..partition import Partition, numbering_of
 from ._layout import Layout
@@ -77,7 +77,8 @@ class DistTensor(Tensor):
         self = wrap_local_rows(local, Layout.of(partition, knows_ids=numbering is not None), dim)
         self.order = None if numbering is not None and numbering.is_a_tensors else "ranks"
         if not level.inside_rule:
-            note_local_code(local)
+            if not gives_shares():
+                note_local_code(local)
             self.settled()
         return self
 
@@ -239,6 +240,8 @@ class RowShardedTensor(DistTensor):
 
     Attributes:
         own: this rank's rows. Outside a rule their history may be out of date; see `settled`.
+        formula: if the rows are yet to be computed, how. Reading `own` computes them.
+        watch: to call when the user asks for the gradient of rows that were once a formula.
         rows, axis: their layout, and the dimension that is split.
         graph: if this is a graph's edge_index, that graph.
         was_a_graph: whether a model was given the graph itself, whose `partition` it then sees.
@@ -247,6 +250,8 @@ class RowShardedTensor(DistTensor):
     own: Tensor
     rows: Layout
     axis: int
+    formula: Any = None
+    watch: Callable[[], None] | None = None
     graph: Any = None
     was_a_graph = False
     order: Order = None
@@ -256,6 +261,11 @@ class RowShardedTensor(DistTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return DistTensor.dispatch("below autograd", (func, *args), kwargs or {})
+
+    @property
+    def outline(self) -> Tensor:
+        """A plain tensor with the shape, type and history of `own`, and perhaps not its values."""
+        return self.own if self.formula is None else self.formula.outline
 
     @property
     def local(self) -> Tensor:
@@ -278,7 +288,7 @@ class RowShardedTensor(DistTensor):
     @property
     def dim(self) -> _Dim:  # type: ignore[override]
         with without_torch_function():
-            return _dim(self.axis, self.own.dim())
+            return _dim(self.axis, self.outline.dim())
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
@@ -298,6 +308,9 @@ class RowShardedTensor(DistTensor):
             )
 
     def __getattr__(self, name: str) -> Any:
+        if name == "own" and self.formula is not None:
+            self.formula.evaluate(self)
+            return self.own
         if not name.startswith("_") and (self.graph is not None or self.stands_for is not None):
             return DistTensor.dispatch("attribute", (self, name), {})
         raise AttributeError(f"a tensor has no attribute {name!r}")
@@ -308,19 +321,22 @@ class RowShardedTensor(DistTensor):
         A leaf gives another tensor: if its rows referred to it, neither could ever be freed.
         """
         with without_torch_function():
-            own, node = self.own, self.grad_fn
+            own, node = self.outline, self.grad_fn
             for memory, carry_over in ARRAYS and ARRAYS[:]:
                 if memory is own.untyped_storage():
                     carry_over()
+            if node is not self._node and node is not None and gives_shares():
+                node.metadata[GIVES_SHARES] = True
             is_behind = own.requires_grad and version(own) != self._version_seen
             if not torch.is_grad_enabled():
-                if is_behind and node is self._node and _in_a_functions_forward():
+                if is_behind and node is self._node and in_a_functions_forward():
                     raise NotImplementedError(
                         "an autograd.Function or a checkpoint needs a DistTensor's history, but "
                         "this one was changed in place through another view; pass x.clone()"
                     )
             elif node is not self._node:  # from code that we have not seen
-                self.own, self._node = _ToLocal.apply(self, False) if node else own.detach(), node
+                self.own = _ToLocal.apply(self, False) if node else self.own.detach()
+                self._node = node
                 self.note_version()
             elif node is None and self.requires_grad:
                 return wrap_local_rows(_ToLocal.apply(self, True), self.rows, self.axis)
@@ -332,20 +348,23 @@ class RowShardedTensor(DistTensor):
     def target_of_gradient(self) -> Tensor:
         """The tensor that all of its gradient reaches: its rows, unless the history is not ours."""
         with without_torch_function():
+            if self.watch is not None:
+                self.watch()
             self.settled()
             return self.own if hasattr(self.grad_fn, "is_from_local") else self
 
     def note_version(self) -> None:
         """With torch functions off."""
-        self._version_seen = version(self.own) if self.own.requires_grad else -1
+        own = self.outline
+        self._version_seen = version(own) if own.requires_grad else -1
+
+    def renew_history(self) -> None:
+        """After its rows have been replaced by others."""
+        self._version_seen = -1
+        self.settled()
 
 
 skip_frame(RowShardedTensor.__torch_dispatch__.__func__, callees=True)  # type: ignore[attr-defined]
-
-
-def _in_a_functions_forward() -> bool:
-    """That is the one place outside inference mode where torch turns forward mode off."""
-    return not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 class _FromLocal(torch.autograd.Function):
@@ -392,7 +411,7 @@ def shape_of(x: Tensor) -> torch.Size:
             return x.shape
         count = Count(x.rows.total)
         count.layout = x.rows
-        return torch.Size(replaced(x.own.shape, x.axis, count))
+        return torch.Size(replaced(x.outline.shape, x.axis, count))
 
 
 def replaced(values: Any, place: int, value: Any) -> list:

@@ -8,20 +8,15 @@ import pytest
 import reference
 import torch
 import torch.nn.functional as F
+from pool import formulas_everywhere as tiles_of
 from reference import REDUCTIONS, close, exact
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gnnscatter as gs
-from gnnscatter.ops._message import _message, _program, _tape
-from gnnscatter.ops._message._operands import Operands
-from gnnscatter.ops._message._probe import Probe
+from gnnscatter.ops._formulas import _program, _run
 
 NODES, EDGES, WIDTH = 12, 70, 4
-
-
-def tiles_of(size):
-    return mock.patch.object(_message, "tile_edges", lambda *_: size)
 
 
 class Problem:
@@ -68,16 +63,12 @@ class Problem:
         theirs = derivatives(want, wholes, factors, lambda g: g)
         x, e = self.by_node(self.x).requires_grad_(), self.by_edge(self.e).requires_grad_()
         with tiles_of(8):
-            y = wrap(gs.dist_message)(fn, x, self.graph, e, reduce=reduce, dim=self.dim)
+            y = wrap(gs.dist_message)(fn, x, self.graph, e.clone(), reduce=reduce, dim=self.dim)
             ours = derivatives(y, [x, e], self.by_node(factors), gs.comm.all_reduce)
         parts = [self.by_node, self.by_edge, *[lambda g: g] * len(parameters)] * order
         theirs = [take(t) for take, t in zip([self.by_node, *parts], theirs, strict=True)]
         close(ours, theirs, **options)
         return ours
-
-    def probe(self, fn):
-        x, e = self.by_node(self.x), self.by_edge(self.e)
-        return Probe(Operands(fn, [x], [x], [e], self.dim), _tape.Seed())
 
 
 class Doubled(torch.autograd.Function):
@@ -92,8 +83,20 @@ class Doubled(torch.autograd.Function):
         return 2 * grad
 
 
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad * weight, (grad * x).flatten(0, -2).sum(0)
+
+
 def functions(device):
-    """Parameters, and three tables of functions: traced, recorded tile by tile, and opaque."""
+    """Parameters, and three tables of functions. Only those of the last hold rows per edge."""
     mlp = nn.Sequential(nn.Linear(3 * WIDTH, 5), nn.SiLU(), nn.Linear(5, 3))
     normed = nn.Sequential(nn.Linear(2 * WIDTH, 5), nn.ReLU(True), nn.Linear(5, 3), nn.LayerNorm(3))
     lin = nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH))
@@ -103,8 +106,8 @@ def functions(device):
     def in_place(u, v, e):
         h = u * 2
         h += e
-        e *= 3
-        return h.tanh_() * e
+        v *= 3
+        return h.tanh_() * v
 
     def through_a_view(u, v, e):
         h = u * e
@@ -141,11 +144,14 @@ def functions(device):
     recorded = {
         "einsum": lambda u, v, e: torch.einsum("...i,...j->...ij", lin(u), e),
         "sort": lambda u, v, e: (v * e).sort(-1).values,
-        "through a view": through_a_view,
-        "by a mask": by_a_mask,
         "partly without grad": partly_without_grad,
     }
-    opaque = {"function": lambda u, v, e: Doubled.apply(lin(u) * e) * Doubled.apply(w)[0]}
+    opaque = {
+        "function": lambda u, v, e: Doubled.apply(lin(u) * e) * Doubled.apply(w)[0],
+        "function with a weight": lambda u, v, e: Doubled.apply(Scaled.apply(u * e, w[0])),
+        "through a view": through_a_view,
+        "by a mask": by_a_mask,
+    }
     return [w, *modules.parameters()], traced, recorded, opaque
 
 
@@ -164,9 +170,9 @@ def all_functions(mesh, batch, reductions, order):
         for name, fn in table.items():
             for reduce in reductions:
                 with noting(name, reduce):
-                    probe = problem.probe(fn)
-                    assert (probe.tape is not None, probe.recorder.opaque) == (kind == 0, kind == 2)
-                    problem.compare(fn, parameters, reduce, order)
+                    with gs.profile() as profile:
+                        problem.compare(fn, parameters, reduce, order)
+                    assert bool(profile.held) == (kind == 2), profile.held
 
 
 def test_values_and_gradients(run):
@@ -185,8 +191,16 @@ def what_is_moved(mesh):
     problem, (_, traced, *_) = Problem(mesh), functions(mesh.device)
 
     def left(name):
-        program = problem.probe(traced[name]).program(True)
-        steps = [_tape.name_of(step.function) for step in program.steps[_program.EDGE]]
+        x, e, made = problem.by_node(problem.x), problem.by_edge(problem.e), []
+
+        def noted(*args):
+            made.append(_program.Program(*args))
+            return made[-1]
+
+        with tiles_of(8), mock.patch.object(_run, "Program", noted):
+            gs.dist_message(traced[name], x, problem.graph, e)
+        (program,) = made
+        steps = [step.function.__name__ for step in program.steps]
         return steps, program.factor is not None, program.finish is not None
 
     assert left("mlp") == (["_add_linear", "silu"], False, True)
@@ -257,7 +271,7 @@ def test_a_nan_in_a_node_without_edges_reaches_nothing(pool):
 
 
 def messages_too(mesh):
-    problem, (parameters, traced, recorded, _) = Problem(mesh), functions(mesh.device)
+    problem, (parameters, traced, _, opaque) = Problem(mesh), functions(mesh.device)
     wholes = problem.x.to(mesh.device), problem.e.to(mesh.device)
 
     def with_messages(fn, x, graph, e, **options):
@@ -265,7 +279,7 @@ def messages_too(mesh):
         close(messages, problem.by_edge(problem.plainly(fn, *wholes)[1]))
         return (y + 2 * gs.dist_scatter(messages, graph.dst)) / 3
 
-    for fn in traced["mlp"], traced["filter"], recorded["through a view"]:
+    for fn in traced["mlp"], traced["filter"], opaque["through a view"]:
         for order in 1, 2:
             problem.compare(fn, parameters, order=order, wrap=lambda _: with_messages)
 
@@ -304,7 +318,7 @@ def test_bipartite_graphs_integers_and_halves_are_as_in_dist_scatter(pool):
 def dropouts(mesh, size):
     torch.manual_seed(0)
     problem, results = Problem(mesh), []
-    drop = gs.nn.Dropout(0.5)
+    drop = gs.nn.Dropout(0.5).to(mesh.device)
     for fn in (
         lambda u, v, e: F.dropout(u, 0.5) + nn.Dropout(0.5, inplace=True)(v * e),
         lambda u, v, e: drop(u * e).flip(1),
@@ -367,12 +381,11 @@ def compiled(mesh, backend, fullgraph):
 
             return torch.compile(step, backend=backend, fullgraph=fullgraph)
 
-        with mock.patch.object(_message, "tiling_of", wraps=_message.tiling_of) as tiled:
+        with mock.patch.object(_run, "Program", wraps=_run.Program) as tiled:
             problem.compare(fn, parameters, wrap=wrap)
         assert tiled.called != fullgraph
     x, e = problem.by_node(problem.x), problem.by_edge(problem.e)
-    with pytest.raises(ValueError, match="each edge alone"):
-        wrap(gs.dist_message)(lambda u, v, e: u - u.mean(0), x, problem.graph, e)
+    problem.compare(lambda u, v, e: u - u.mean(0), wrap=wrap)
     drop = nn.Dropout(0.5)
     _, kept = torch.compile(
         lambda: gs.dist_message(lambda u, v: drop(u), x, problem.graph, return_messages=True),
@@ -425,32 +438,48 @@ def test_large_calls_are_right_and_their_bits_repeat(pool):
     pool.run(large, 1)
 
 
+def mixing(mesh):
+    problem = Problem(mesh)
+    problem.e[40] += 1000
+    norm = nn.BatchNorm1d(WIDTH, track_running_stats=False).double().to(mesh.device)
+    table = nn.Embedding(3, WIDTH, scale_grad_by_freq=True).double().to(mesh.device)
+    for fn in (
+        lambda u, v, e: norm(u * e),
+        lambda u, v, e: u - u.mean(0),
+        lambda u, v, e: u.softmax(0),
+        lambda u, v, e: u.flip(0),
+        lambda u, v, e: u.cumsum(0),
+        lambda u, v, e: u / len(u),
+        lambda u, v, e: u / max(u.size(0), 32),
+        lambda u, v, e: u if u.size(0) > 50 else v,
+        lambda u, v, e: u * torch.tensor(len(u)),
+        lambda u, v, e: u / u.max().item(),
+        lambda u, v, e: u @ v.T @ e / 1e4,
+        lambda u, v, e: u + (e > 100) * u.mean(0),
+        lambda u, v, e: u * e / (e.abs().max() / 50).clamp(min=1),
+        lambda u, v, e: u + 1e-6 * v.std(0),
+        lambda u, v, e: u * table((e[:, 0] > 0).long() + 1 - 1),
+        lambda u, v, e: u[:, :3].cross(v[:, :3], -1) + torch.zeros(u.size(0), 3).to(u),
+        lambda u, v, e: torch.ones(len(u), 2).to(u).cumsum(0) * u[:, :2],
+    ):
+        with noting(fn.__code__.co_firstlineno):
+            problem.compare(fn, [*norm.parameters(), table.weight])
+
+
+def test_a_function_that_mixes_rows_is_exact(pool):
+    pool.run(mixing, 3)
+
+
 def bad_input(mesh):
     problem = Problem(mesh)
     x, e, graph = problem.by_node(problem.x), problem.by_edge(problem.e), problem.graph
     norm = nn.BatchNorm1d(WIDTH).double().to(mesh.device)
-    marked = e + 1000 * (mesh.rank == 1)  # the made-up rows, and the other ranks', pass
-    for fn, text in (
-        (lambda u, v, e: norm(u), "BatchNorm"),
-        (lambda u, v, e: gs.comm.all_reduce(u.sum(0)) + u, "collective"),
-        (lambda u, v, e: u - u.mean(0), "each edge alone"),
-        (lambda u, v, e: u.softmax(0), "each edge alone"),
-        (lambda u, v, e: u.flip(0), "each edge alone"),
-        (lambda u, v, e: u.cumsum(0), "each edge alone"),
-        (lambda u, v, e: u / len(u), "each edge alone"),
-        (lambda u, v, e: u * torch.tensor(len(u)), "each edge alone"),
-        (lambda u, v, e: u / u.max().item(), "each edge alone"),
-        (lambda u, v, e: u @ v.T @ e, "each edge alone"),
-        (lambda u, v, e: u + (e > 100) * u.mean(0), "each edge alone"),
-        (lambda u, v, e: u + 1e-9 * torch.randn_like(u), "random"),
-        (lambda u, v, e: u[1:], "a row for each edge"),
-        (lambda u, v, e: u.sum(), "a row for each edge"),
-        (lambda u, v, e: u[e[:, 0] < 100], "a row for each edge"),
-        (lambda u, v, e: u[:, :3] + v, "must work on any few edges"),
-    ):
-        with noting(text, fn.__code__.co_firstlineno), pytest.raises(ValueError, match=text):
+    marked = e + 1000 * (mesh.rank == 1)
+    for fn in (lambda u, v, e: u[1:], lambda u, v, e: u.sum(), lambda u, v, e: u[e[:, 0] < 100]):
+        with pytest.raises(ValueError, match="a row for each edge"):
             gs.dist_message(fn, x, graph, marked)
-    exact(norm.running_mean, torch.zeros_like(norm.running_mean))
+    with pytest.raises(RuntimeError, match="must match the size"):
+        gs.dist_message(lambda u, v, e: u[:, :3] + v, x, graph, e)
     good = {"fn": lambda u, v, e: norm(u), "x": x, "graph": graph, "e": e}
     norm.eval()
     for name, bad, kind, text in (
@@ -466,5 +495,5 @@ def bad_input(mesh):
     problem.compare(good["fn"], list(norm.parameters()))
 
 
-def test_a_function_that_mixes_rows_and_bad_input_raise_on_all_ranks(pool):
+def test_bad_input_raises_on_all_ranks(pool):
     pool.run(bad_input, 3)

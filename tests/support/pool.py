@@ -1,5 +1,6 @@
 """Real rank processes that tests share, because starting torch is slow."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -10,6 +11,7 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest import mock
 
 import pytest
 import torch
@@ -49,10 +51,24 @@ def emulate(machine, folder):
     _nvshmem_world._BARRIER_FOLDER = folder
 
 
+@contextlib.contextmanager
+def formulas_everywhere(tile=8):
+    """In a rank. Rows per edge are a formula however few and narrow they are."""
+    from gnnscatter.ops._formulas import _ends, _formula
+
+    with (
+        mock.patch.multiple(_formula, NARROW=0, FEW_TILES=0),
+        mock.patch.object(_ends, "tile_edges", lambda *_: tile),
+    ):
+        yield
+
+
 def _serve(rank, pipe, emulated):
     torch.set_num_threads(1)
     os.environ["LOCAL_RANK"] = str(rank)
-    mesh = None
+    mesh, settings = None, contextlib.ExitStack()
+    if os.environ.get("GNNSCATTER_TEST_FORMULAS"):
+        settings.enter_context(formulas_everywhere())
     while True:
         try:
             job = pipe.recv_bytes()

@@ -208,5 +208,5 @@ def test_opcheck(pool, checks):
     assert names >= {
         *("gather", "scatter", "softmax", "aggregate", "mean_loss", "edge_sum", "dropout"),
         *("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"),
-        *("attend", "attend_backward", "gather_ghosts", "edge_rows"),
+        *("attend", "attend_backward", "edge_rows"),
     }

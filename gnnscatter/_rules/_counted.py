@@ -1,0 +1,126 @@
+"""A model's new tensor that is sized by `len(x)` or a stored count.
+
+Such a size is a plain number, which may equal the number of nodes by chance. So the tensor is only
+a value to fill it with, until its first use tells what it is: rows if edges are summed into it, or
+rows are added to it, and else a plain tensor.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import swap_contents, transforms_active, without_torch_function
+from ..tensor import (
+    Count,
+    Layout,
+    RowShardedTensor,
+    map_tensors,
+    replaced,
+    shape_of,
+    splits_in,
+    tensors_in,
+    wrap_local_rows,
+    written_by,
+)
+from ._elements import pointwise
+from ._factories import parsed_size
+from ._shapes import concatenate
+from ._table import DIRECT, name_of, rule, rule_for
+
+FILLED: dict[Any, Any] = {}
+rule("zeros ones empty full new_zeros new_ones new_empty new_full", FILLED)(name_of)
+_CONVERTING, _SCATTERING = {}, {}  # type: ignore[var-annotated]
+rule("to type_as float double half bfloat16", _CONVERTING)(name_of)
+rule("index_add index_reduce scatter_add scatter_reduce scatter", _SCATTERING)(name_of)
+rule("index_add_ index_reduce_ scatter_add_ scatter_reduce_ scatter_", _SCATTERING)(name_of)
+rule("index_put index_put_", _SCATTERING)(name_of)
+#: By their ids, the tensors that have not been used yet. Each has its value as `fill`.
+UNUSED: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def sized_by_a_count(func: Any, args: tuple, kwargs: dict, known: dict[int, Layout]) -> Any:
+    """The factory's result if it has a size that is among `known`, and else None."""
+    like, size, args, kwargs = parsed_size(func, args, kwargs)
+    if kwargs.keys() - {"dtype", "device", "fill_value"} or transforms_active():
+        return None
+    if any(isinstance(n, Count) for n in size) or splits_in(size) or tensors_in((args, kwargs)):
+        return None
+    size = [int(n) for n in size]
+    if (axis := next((axis for axis, n in enumerate(size) if n in known), None)) is None:
+        return None
+    with without_torch_function():
+        like = tuple(x.outline if isinstance(x, RowShardedTensor) else x for x in like)
+        return _unused(func(*like, (), *args, **kwargs), size, known[size[axis]], axis)
+
+
+def _unused(fill: Tensor, size: Any, rows: Layout, axis: int) -> RowShardedTensor:
+    x: Any = wrap_local_rows(fill.expand(replaced(size, axis, len(rows.ids))), rows, axis)
+    x.fill, UNUSED[id(x)] = fill, x
+    return x
+
+
+def at_first_use(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Settle what the call's unused tensors are. Gives its result, or else its arguments."""
+    unused = [x for x in tensors_in((args, kwargs)) if id(x) in UNUSED]
+    if not unused or DIRECT.get(func) in _ASKING:
+        return args, kwargs
+    spread = [x for x in splits_in(args, kwargs) if id(x) not in UNUSED]
+    target: Any = args[0] if args and id(args[0]) in UNUSED else None
+    with without_torch_function():
+        if func in _CONVERTING and len(unused) == 1 and target is not None:
+            others, options = map_tensors(
+                lambda x: x.outline if isinstance(x, RowShardedTensor) else x, (args[1:], kwargs)
+            )
+            fill = func(target.fill, *others, **options)
+            same = fill is target.fill
+            return target if same else _unused(fill, shape_of(target), target.rows, target.axis)
+        if target is not None and (found := _place_of(func, target, args, kwargs, spread)):
+            _become(target, *found)
+        elif spread and rule_for(func) in _READING and written_by(func, args, kwargs) is None:
+            return map_tensors(lambda x: _whole(x) if id(x) in UNUSED else x, (args, kwargs))
+    for x in unused:
+        if isinstance(func, str) and id(x) in UNUSED:  # a DistTensor's own method
+            _become(x, x.rows, x.axis)
+        make_plain(x)
+    return args, kwargs
+
+
+def _place_of(func: Any, x: Any, args: tuple, kwargs: dict, spread: list) -> Any:
+    """The layout and the axis of the rows that the call gives `x`, or None."""
+    if func in _SCATTERING and spread:
+        dim = 0 if name_of(func).startswith("index_put") else (*args, kwargs.get("dim"))[1]
+        rows = spread[0].rows.end_with(shape_of(x)[dim])
+        return rows and (rows, dim % len(shape_of(x)))
+    if spread and rule_for(func) is pointwise and written_by(func, args, kwargs) is x:
+        axis = spread[0].axis + len(shape_of(x)) - len(shape_of(spread[0]))
+        fits = axis >= 0 and shape_of(x)[axis] == spread[0].rows.total != 1
+        return (spread[0].rows, axis) if fits else None
+    return None
+
+
+def _whole(x: Any) -> Tensor:
+    return x.fill.expand([int(n) for n in shape_of(x)])
+
+
+def _become(x: Any, rows: Layout, axis: int) -> None:
+    with without_torch_function():
+        x.own = (
+            _whole(x).narrow(axis, 0, len(rows.ids)).clone(memory_format=torch.contiguous_format)
+        )
+    x.rows, x.axis = rows, axis
+    del UNUSED[id(x)], x.fill
+
+
+def make_plain(x: Tensor) -> None:
+    """If it is still unused."""
+    if UNUSED.pop(id(x), None) is not None:
+        with without_torch_function():
+            swap_contents(x, _whole(x).clone(memory_format=torch.contiguous_format))
+
+
+_ASKING = {DIRECT[func] for func in (Tensor.dim, Tensor.size, Tensor.__len__, Tensor.numel)}
+_READING = pointwise, concatenate

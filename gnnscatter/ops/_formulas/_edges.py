@@ -1,0 +1,164 @@
+"""Reading nodes by an edge's end, and reducing into them. These are a formula's only exchanges.
+
+Both make the exchange that the plain gather or scatter would, once for each distinct node.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._compat import without_torch_function
+from ..._control import operation
+from ..._job import current_job
+from ..._kernels import ACCUMULATOR
+from ..._plan import Plan, gather, per_row, scatter
+from ..._torchlib import Call, is_direct
+from ...tensor import Layout, RowShardedTensor
+from .._rows import rows_back, rows_first
+from . import _formula
+from ._ends import End
+from ._formula import Formula, formula_of, read
+from ._run import Reduction, hollow, ties_of, with_history, with_values
+from ._tape import Step, Tape, Value, needed_steps
+
+_GATHER, _SCATTER = Call("dist_gather"), Call("dist_scatter")
+_RETURN = Call("dist_message.backward")
+_ADD = "add", "add_", "__add__", "__iadd__"
+
+
+def is_worth_a_formula(x: RowShardedTensor, entries: Layout) -> bool:
+    """For `x[index]`. All ranks get the same answer."""
+    with without_torch_function():
+        like, device = x.outline, current_job().device
+        width = math.prod(size for dim, size in enumerate(like.shape) if dim != x.axis)
+        is_real = like.is_floating_point() and like.device == device and is_direct(like)
+        return is_real and _formula.is_large(entries, width * like.itemsize, device)
+
+
+@operation(_GATHER.name)
+def gather_rows(
+    x: Tensor, plan: Plan, entries: Layout, axis: int, when_used: bool = False
+) -> RowShardedTensor:
+    """Collective, in a rule. The formula of `x[index]`, for this rank's plain rows `x`.
+
+    With `when_used`, rows travel at the formula's first use, which must come before `x` changes.
+    """
+    with without_torch_function():
+        end, own = End.of(plan), rows_first(x, axis)
+        table = _Table.apply(own, end) if when_used else gather(_GATHER, own, *end.gathering)
+        nodes, rows = Value(x.shape, x.dtype, axis), Value(x.shape, x.dtype, axis)
+        nodes.end = end
+        tape = Tape([Step(read, (nodes,), {}, [nodes], [rows])], rows, len(end.places), x.device)
+        formula = Formula(tape, {nodes: table}, {nodes} if table.requires_grad else set())
+        if when_used:
+            formula.fetch = functools.partial(_fetch, [own], formula.leaves[nodes], end)
+        return formula.as_tensor(entries)
+
+
+class _Table(torch.autograd.Function):
+    """The history of a gather whose rows are yet to travel."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, end: End) -> Tensor:
+        ctx.end = end
+        return hollow((end.nodes, *own.shape[1:]), own.dtype, own.device)
+
+    @staticmethod
+    @operation(_RETURN.name)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return scatter(_RETURN, grad, ctx.end.handle, ctx.end.own, "sum"), None
+
+
+def _fetch(waiting: list[Tensor], table: Tensor, end: End) -> None:
+    if waiting:
+        with without_torch_function(), torch.inference_mode(table.is_inference()):
+            # The ranks compare whether their rows need a gradient, since the backward exchanges.
+            with torch.set_grad_enabled(table.requires_grad):
+                table.data = gather(_GATHER, waiting.pop(), *end.gathering)
+
+
+def reduce_rows(
+    src: RowShardedTensor, plan: Plan, how: str, own: Tensor | None = None, may_store: bool = True
+) -> Tensor | None:
+    """Collective, in a rule. `dist_scatter` of a formula, as this rank's plain rows.
+
+    `own` has a further entry for each of this rank's nodes. The result is None, and nothing has been
+    sent, if `src` is no formula, or is one that is better stored and `may_store` allows that.
+    """
+    with without_torch_function():
+        if (formula := formula_of(src)) is None or src.dtype not in ACCUMULATOR:
+            return None
+        tape = formula.tape
+        if may_store and (tape.result.row_bytes < _formula.NARROW or _updates_a_state(tape)):
+            return None
+        own = None if own is None else rows_first(own, src.axis)
+        return rows_back(_reduced(formula, plan, how, own).to(src.dtype), src.axis)
+
+
+@operation(_SCATTER.name)
+def _reduced(formula: Formula, plan: Plan, how: str, own: Tensor | None) -> Tensor:
+    tape, leaves, end = formula.tape, formula.leaves, End.of(plan)
+    into, tape.result.is_used = Reduction(end, how if how in ("max", "min") else None), True
+    table = with_history(tape, leaves, formula.learned, into)
+    if own is None and not (into.extreme and end.crosses and table.requires_grad):
+        return scatter(_SCATTER, table, end.handle, end.own, how)
+    if not into.extreme:
+        counts = scatter(_SCATTER, end.degree, end.handle, end.own, "sum") + 1
+        sums = scatter(_SCATTER, table, end.handle, end.own, "sum") + own
+        return (
+            sums / per_row(counts, sums)
+            if sums.is_floating_point()
+            else sums // per_row(counts, sums)
+        )
+    # Tied edges share the gradient equally, however many of them each rank has.
+    y = scatter(_SCATTER, table.detach(), end.handle, end.own, how)
+    if own is not None:
+        own = own.to(y.dtype)
+        reached = scatter(_SCATTER, end.degree, end.handle, end.own, "sum") > 0
+        better = (torch.maximum if how == "max" else torch.minimum)(y, own.detach())
+        y = torch.where(per_row(reached, y), better, own.detach())
+    if not torch.is_grad_enabled() or not (
+        table.requires_grad or (own is not None and own.requires_grad)
+    ):
+        return y
+    chosen = gather(_GATHER, y, *end.gathering)
+    ties = ties_of(tape, leaves, into) * _equal(table, chosen)
+    counts = scatter(_SCATTER, ties, end.handle, end.own, "sum")
+    sums = scatter(_SCATTER, table * ties, end.handle, end.own, "sum")
+    if own is not None:
+        counts, sums = counts + _equal(own, y), sums + own * _equal(own, y)
+    return with_values(sums / counts.clamp(min=1), y)
+
+
+def _equal(a: Tensor, b: Tensor) -> Tensor:
+    return (a == b) | (a.isnan() & b.isnan())
+
+
+def _updates_a_state(tape: Tape) -> bool:
+    """Whether it is `state + f(state, nodes)`, perhaps followed by a norm or an activation.
+
+    The next layer will read such rows. That would store them anyway, but compute them twice.
+    """
+    makers = {value: step for step in tape.steps for value in step.results}
+    step = makers.get(tape.result)
+    while step and len(rows := [value for value in step.inputs if value.axis is not None]) == 1:
+        step = makers.get(rows[0])
+    if step is None or len(rows) != 2:
+        return False
+    function = step.args[0] if callable(step.args[0]) else step.function  # one that works in place
+    if getattr(function, "__name__", "") not in _ADD:
+        return False
+
+    def inputs(result: Value) -> set[Value]:
+        return {value for step in needed_steps(tape.steps, [result]) for value in step.inputs}
+
+    for state, update in rows, rows[::-1]:
+        reads, is_of_nodes = inputs(update), state in makers and makers[state].function is read
+        if state in reads and state.shape == tape.result.shape and not is_of_nodes:
+            return any(value.end for value in reads - inputs(state))
+    return False
