@@ -63,6 +63,10 @@ def after_this_backward_node(callback: Callable[[], None]) -> None:
 running_node: Callable[[], Any] = _C._current_autograd_node
 
 
+def is_a_checkpoint(node: Any) -> bool:
+    return getattr(node, "_forward_cls", None) is CheckpointFunction
+
+
 def in_a_functions_forward() -> bool:
     """That is the one place outside inference mode where torch turns forward mode off."""
     return not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -70,8 +74,7 @@ def in_a_functions_forward() -> bool:
 
 def in_a_functions_backward() -> bool:
     """Whether autograd is in the backward of an autograd.Function that is no checkpoint."""
-    function = getattr(running_node(), "_forward_cls", CheckpointFunction)
-    return function is not CheckpointFunction
+    return hasattr(node := running_node(), "_forward_cls") and not is_a_checkpoint(node)
 
 
 def replaying_views() -> contextlib.AbstractContextManager:

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._checks import check_dim, check_partition, check_rows, check_tensor
 from .._compat import (
     in_a_functions_forward,
+    is_a_checkpoint,
     opaque,
     skip_frame,
     version,
@@ -326,7 +327,7 @@ class RowShardedTensor(DistTensor):
                 if memory is own.untyped_storage():
                     carry_over()
             if node is not self._node and node is not None and gives_shares():
-                node.metadata[GIVES_SHARES] = True
+                _leave_shares(node)
             is_behind = own.requires_grad and version(own) != self._version_seen
             if not torch.is_grad_enabled():
                 if is_behind and node is self._node and in_a_functions_forward():
@@ -365,6 +366,21 @@ class RowShardedTensor(DistTensor):
 
 
 skip_frame(RowShardedTensor.__torch_dispatch__.__func__, callees=True)  # type: ignore[attr-defined]
+
+
+def _leave_shares(node: Any) -> None:
+    """A user's backward computes on all rows, and so gives a weight its whole gradient."""
+
+    def shares(grads: tuple, _: tuple) -> tuple:
+        with without_torch_function():
+            return tuple(
+                grad if grad is None or isinstance(grad, RowShardedTensor) else grad / ranks
+                for grad in grads
+            )
+
+    if GIVES_SHARES not in node.metadata and not is_a_checkpoint(node):
+        node.metadata[GIVES_SHARES], ranks = True, current_job().graph.size
+        node.register_hook(shares)
 
 
 class _FromLocal(torch.autograd.Function):
