@@ -77,12 +77,12 @@ def in_a_functions_backward() -> bool:
     return hasattr(node := running_node(), "_forward_cls") and not is_a_checkpoint(node)
 
 
-def replaying_views() -> contextlib.AbstractContextManager:
+def replaying_views(on: bool = True) -> contextlib.AbstractContextManager:
     """Within it, autograd repeats a view's own operation when the view is changed in place.
 
     Else such a view has no second derivative on a rank without rows.
     """
-    return torch.autograd._force_original_view_tracking(True)
+    return torch.autograd._force_original_view_tracking(on)
 
 
 def saved_tensors_hook() -> Callable | None:

@@ -53,7 +53,7 @@ def enter(method: Override, *args: Any, **kwargs: Any) -> Any:
         return method.original(*args, **kwargs)
     note_running_wrapper()
     model, history = method.module, _histories.setdefault(method.module, _History())
-    names = _positional_names(method.original, len(args))
+    names = _positional_names(method.signature, len(args))
     arguments, places = dict(zip(names, args, strict=True)) | kwargs, held_by(model)
     held = {name: holder[key] for name, (holder, key) in places.items()}
     if history.was_rank_local or method.name != "forward":
@@ -103,8 +103,8 @@ def _is_a_result(value: Any) -> bool:
     )
 
 
-def _positional_names(function: Any, count: int) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
+def _positional_names(signature: inspect.Signature, count: int) -> list[str]:
+    parameters = signature.parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return [*names, *(f"argument {place}" for place in range(len(names), count))][:count]
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import itertools
+import weakref
 from typing import Any
 
 from torch import nn
@@ -15,6 +17,10 @@ _FRAMEWORK = (
     "lightning.", "lightning_fabric.", "pytorch_lightning.",
 )  # fmt: skip
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_SIMPLE = frozenset([bool, int, float, str, type(None), slice])
+# By their ids, a model's tuples of such values. They cannot change, and e3nn's layers have thousands.
+_plain_tuples: weakref.WeakKeyDictionary[nn.Module, dict[int, tuple]] = weakref.WeakKeyDictionary()
+_MOST_TUPLES = 1 << 14
 
 
 def methods_of(model: nn.Module) -> list[str]:
@@ -35,19 +41,27 @@ def methods_of(model: nn.Module) -> list[str]:
 
 def held_by(model: nn.Module) -> dict[str, tuple[dict, str]]:
     """By its path, the dict and the key of each attribute with a graph or a DistTensor in it."""
-    return {
-        f"{prefix}.{name}" if prefix else name: (vars(module), name)
-        for prefix, module in model.named_modules()
-        for name in sorted(vars(module).keys() - _OF_EVERY_MODULE)
-        if _has_spread(vars(module)[name])
-    }
+    found, plain = {}, _plain_tuples.setdefault(model, {})
+    for prefix, module in model.named_modules():
+        state = vars(module)
+        for name in sorted(state.keys() - _OF_EVERY_MODULE):
+            if type(value := state[name]) not in _SIMPLE and _has_spread(value, plain):
+                found[f"{prefix}.{name}" if prefix else name] = state, name
+    return found
 
 
-def _has_spread(value: Any) -> bool:
+def _has_spread(value: Any, plain: dict[int, tuple]) -> bool:
+    if id(value) in plain:
+        return False
     if isinstance(value, dict):
         value = list(value.values())
     elif type(value).__module__.startswith("torch_geometric.data."):
         value = [item for store in getattr(value, "stores", ()) for item in store.values()]
-    if isinstance(value, tuple | list):
-        return any(map(_has_spread, value[:64]))  # a long list is a log or a table of numbers
-    return isinstance(value, DistGraph | RowShardedTensor)
+    if not isinstance(value, tuple | list):
+        return isinstance(value, DistGraph | RowShardedTensor)
+    # A long list is a log or a table of numbers.
+    items = [item for item in itertools.islice(value, 64) if type(item) not in _SIMPLE]
+    found = any([_has_spread(item, plain) for item in items])
+    if isinstance(value, tuple) and len(plain) < _MOST_TUPLES and all(id(i) in plain for i in items):
+        plain[id(value)] = value
+    return found

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
+import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +31,16 @@ class Override:
         return self.earlier or getattr(type(self.module), self.name).__get__(self.module)
 
     __wrapped__ = original  # for inspect.signature
+
+    @property
+    def signature(self) -> inspect.Signature:
+        """Of `original`. That of a class's method is worked out once."""
+        original = self.original
+        while isinstance(original, Override):
+            original = original.original
+        if not inspect.ismethod(original):
+            return inspect.signature(original)
+        return _signature_of_method(original.__func__)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(self, *args, **kwargs)
@@ -70,6 +83,11 @@ class Override:
                 step.earlier = new
 
         vars(module)["__setstate__"] = once
+
+
+@functools.lru_cache(maxsize=1024)
+def _signature_of_method(function: Callable) -> inspect.Signature:
+    return inspect.signature(types.MethodType(function, object))
 
 
 def is_parallelized(model: nn.Module) -> bool:

@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint
 
 from .. import _compat
 from .._gradients import PLAIN, SHARE, WHOLE, convert, is_wrapped
 from .._level import in_model_code, level, running
-from .._rules import RowShardingMode, call_script, naming_unseen_code, own_rule
+from .._rules import RowShardingMode, call_script, forward_of_graph, naming_unseen_code, own_rule
 from ..tensor import RowShardedTensor, as_whole, map_tensors, split, splits_in
 from ._arguments import Tables
 from ._row_wise import declaring_functions
@@ -52,6 +52,7 @@ class Scope(RowShardingMode):
         self._attributes, self._row_wise = attributes, row_wise
         self._in_hooks, self._hooked = 0, list[weakref.ref[RowShardedTensor]]()
         self._for_rows: dict[int, tuple[Tensor, Tensor]] = {}
+        self._graphs = [each for each in model.modules() if isinstance(each, fx.GraphModule)]
         parameters = list(model.parameters())
         self._stand_ins: dict[int, Tensor] = {
             id(p): as_rows(p) for p in parameters if isinstance(p, ShardedParameter)
@@ -86,6 +87,9 @@ class Scope(RowShardingMode):
         outside = [(holder, key, holder[key]) for holder, key, _ in self._attributes]
         for holder, key, value in self._attributes:
             holder[key] = value
+        graphs = [module for module in self._graphs if "forward" not in vars(module)]
+        for module in graphs:
+            vars(module)["forward"] = functools.partial(forward_of_graph, module)
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(_compat.replacing_parameters(self.model, self._stand_ins))
@@ -101,6 +105,8 @@ class Scope(RowShardingMode):
                 yield
         finally:
             self.settle_new_tensors()
+            for module in graphs:
+                del vars(module)["forward"]
             for (holder, key, value), (*_, inside) in zip(outside, self._attributes, strict=True):
                 if holder.get(key) is inside:  # else the model has assigned to it
                     holder[key] = value

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from .._compat import has_hooks, without_torch_function
 from .._parallel import Override
 from ..graph import DistGraph
-from ..nn import loop_attributes
+from ..nn import attention_scores, loop_attributes
 from ..ops import (
     additive_attention,
     dist_attention,
@@ -31,7 +30,7 @@ _Local = Callable[[Any, Tensor, Tensor, DistGraph, Any], Tensor]
 
 def attention_forward(call: Override, *args: Any, **kwargs: Any) -> Any:
     layer: Any = call.module
-    (name,), given = call.options, inspect.signature(call.original).bind(*args, **kwargs).arguments
+    (name,), given = call.options, call.signature.bind(*args, **kwargs).arguments
     x, edge_index, attributes = given["x"], given["edge_index"], given.get("edge_attr")
     pair, graph = tuple(x) if isinstance(x, tuple | list) else (x, x), graph_of(edge_index)
     if (
@@ -87,12 +86,21 @@ def _gat(layer: Any, sources: Tensor, targets: Tensor, graph: DistGraph, attribu
         own = _heads(layer, (layer.lin or layer.lin_dst)(targets))
     graph, attributes = _with_loops(layer, graph, attributes)
     if attributes is not None:
-        attributes = (_heads(layer, layer.lin_edge(attributes)) * layer.att_edge).sum(2)
-    scores = (own * layer.att_dst).sum(2), (values * layer.att_src).sum(2)
+        attributes = _scores(layer, attributes, layer.lin_edge, layer.att_edge)
+    scores = _scores(layer, own, None, layer.att_dst), _scores(layer, values, None, layer.att_src)
     options = {"negative_slope": layer.negative_slope, "mask": _mask(layer, graph, values)}
     return _finish(
         layer, additive_attention(*scores, values, graph, edge=attributes, **options), targets
     )
+
+
+def _scores(layer: Any, rows: Tensor, lin: Any, att: Tensor) -> Tensor:
+    """`<lin(rows), att>` for each head. Halves are rounded where PyG rounds them."""
+    is_wide = rows.dtype is att.dtype and rows.itemsize > 2
+    if is_wide and not torch.is_autocast_enabled(rows.device.type):
+        if lin is None or lin.bias is None:
+            return attention_scores(rows.flatten(1), lin, att)
+    return ((rows if lin is None else _heads(layer, lin(rows))) * att).sum(2)
 
 
 def _gatv2(

@@ -55,8 +55,12 @@ def vector_of(index: Tensor, dim: int, what: str) -> Tensor:
     corner = tuple(slice(None) if d == dim else slice(1) for d in range(local.dim()))
     first = traced(Tensor.__getitem__, local, corner)
     expanded = all(local.shape[d] == 1 or local.stride(d) == 0 for d in others)
-    if others and not everywhere("reading an index", expanded or holds(_repeats, local, first)):
-        raise_unsupported(what)
+    # The ranks' strides are alike if each has several rows.
+    is_known = expanded and splits_in(index) and min(index.rows.partition.sizes) > 1  # type: ignore[attr-defined]
+    if others and not is_known:
+        repeats = expanded or holds(_repeats, local, first)
+        if not everywhere("reading an index", repeats):
+            raise_unsupported(what)
     vector = traced(Tensor.flatten, first)
     return split(vector, index.rows, 0) if isinstance(index, RowShardedTensor) else vector
 

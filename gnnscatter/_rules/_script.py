@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from .._compat import (
 )
 from .._level import in_model_code
 from ..tensor import Count, DistTensor, raise_unsupported, splits_in
-from ._row_wise_script import as_one_step
+from ._generated import Generated, Watch, as_one_step
 from ._table import DIRECT, rule_for
 
 # Steps on sizes and containers. Python's own keep a size's knowledge of how it is split.
@@ -72,29 +72,47 @@ def interpret(script: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if parameter.name not in kwargs and not parameter.has_default_value():
             raise TypeError(f"{script.name} needs the argument {parameter.name}")
         given.append(kwargs.get(parameter.name, parameter.default_value))
-    found = as_one_step(script, given, _on_any_rows)
+    owner = given[:1] if hasattr(script, "owner") else []
+
+    def in_a_rule(args: Sequence, watch: Watch | None) -> Any:
+        from ._dispatch import RowShardingMode  # which is built on this module
+
+        with with_torch_function(), RowShardingMode():
+            return _run(script.inlined_graph, [*owner, *args], {}, watch)[0]
+
+    code = Generated(script.graph, getattr(script, "owner", None), script, in_a_rule)
+    found = as_one_step(code, given[len(owner) :])
     return _run(script.inlined_graph, given, {}, None)[0] if found is None else found
 
 
-def _on_any_rows(script: Any, given: list, watch: Any) -> Any:
-    """In a rule, where the model's mode is off."""
-    from ._dispatch import RowShardingMode  # which is built on this module
-
-    with with_torch_function(), RowShardingMode():
-        return _run(script.inlined_graph, given, {}, watch)[0]
-
-
-def _run(block: Any, given: list, values: dict[int, Any], watch: Any) -> list:
+def _run(block: Any, given: list, values: dict[int, Any], watch: Watch | None) -> list:
     values.update(zip((each.unique() for each in block.inputs()), given, strict=True))
     for node in block.nodes():
         args = [values[each.unique()] for each in node.inputs()]
         step = functools.partial(_step, node, args, values, watch)
-        results = step() if watch is None else watch(node, args, step)
+        results = step() if watch is None else _watched(watch, node, args, step)
         values.update(zip((each.unique() for each in node.outputs()), results, strict=True))
     return [values[each.unique()] for each in block.outputs()]
 
 
-def _step(node: Any, args: list, values: dict[int, Any], watch: Any) -> Any:
+def _watched(watch: Watch, node: Any, args: list, step: Callable[[], Any]) -> Any:
+    space, _, name = node.kind().partition("::")
+    if space not in ("aten", "prim"):
+        raise NotImplementedError(f"{node.kind()} may do anything")
+    written = []
+    if node.schema() != "(no schema)" and name != "append":
+        pairs = zip(operator_for(node)[1].arguments, args, strict=False)
+        written = [x for parameter, x in pairs if parameter.alias_info and parameter.alias_info.is_write]
+    results = watch.step(name, args, written, step)
+    if name == "GetAttr" and node.output().type().kind() != "ClassType":
+        path = []
+        while node.kind() == "prim::GetAttr":
+            path, node = [node.s("name"), *path], node.input().node()
+        watch.attribute(path, results[0])
+    return results
+
+
+def _step(node: Any, args: list, values: dict[int, Any], watch: Watch | None) -> Any:
     """A value for each of the node's outputs."""
     match kind := node.kind():
         case "prim::Constant":

@@ -4,6 +4,7 @@ from .._parallel import ShardedParameter, clip_grad_norm_
 from ._batch_norm import BatchNorm
 from ._dropout import Dropout
 from ._gat import GATConv
+from ._gat import attention_scores as attention_scores
 from ._gat import loop_attributes as loop_attributes
 from ._gcn import GCNConv
 from ._gcn import propagate as propagate

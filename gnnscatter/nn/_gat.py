@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import comm, ops
 from ..graph import DistGraph
-from ..ops import accumulator, dist_aggregate, dist_gather, dist_softmax, linear
+from ..ops import accumulator, dist_aggregate, dist_gather, dist_scatter, dist_softmax, linear
 from ._dropout import attention_dropout, attention_mask
 from ._inputs import Sides, check_one_of, checked_sides, dense, fit
 
@@ -153,18 +153,18 @@ class GATConv(nn.Module):
         if values.shape[1] < sources.shape[1]:  # start from the narrower rows
             src_side = (values.to(accumulator(lin.weight.dtype)), None)
             dst_side = src_side if targets is sources and self.lin else dst_side
-        by_target = None if targets is None else _scores(*dst_side, self.att_dst)
-        return values, _scores(*src_side, self.att_src), by_target
+        by_target = None if targets is None else attention_scores(*dst_side, self.att_dst)
+        return values, attention_scores(*src_side, self.att_src), by_target
 
     def _by_edge(self, attributes: Tensor | None, graph: DistGraph, looped: Any) -> Tensor | None:
         """Collective. The edges' share of the logits, for those of `looped` if that is not None."""
         if attributes is None:
             return None
-        scores = _scores(attributes, self.lin_edge, self.att_edge)
+        scores = attention_scores(attributes, self.lin_edge, self.att_edge)
         if looped is None:
             return scores
         loops = loop_attributes(attributes, graph, looped, self.fill_value)
-        return looped.arrange(scores, _scores(loops, self.lin_edge, self.att_edge))
+        return looped.arrange(scores, attention_scores(loops, self.lin_edge, self.att_edge))
 
     def _checked(
         self, x: Sides, graph: DistGraph, edge_attr: Tensor | None
@@ -200,6 +200,10 @@ def loop_attributes(attributes: Tensor, graph: DistGraph, looped: Any, fill: Any
         value = torch.as_tensor(fill, dtype=attributes.dtype)
         return value.to(attributes.device).expand(nodes, width)
     wide = attributes.to(accumulator(attributes.dtype))
+    if _FILLS[fill] in ("sum", "mean"):
+        counted = torch.where(looped.kept[:, None], F.pad(wide, (0, 1), value=1), 0)
+        sums, counts = dist_scatter(counted, graph.dst).split([width, 1], 1)
+        return sums if _FILLS[fill] == "sum" else sums / counts.clamp(min=1)
     # Old loops go to a spare row.
     owner = dist_gather(torch.arange(nodes, device=wide.device), graph.dst)
     owner = owner.masked_fill(~looped.kept, nodes)
@@ -208,7 +212,7 @@ def loop_attributes(attributes: Tensor, graph: DistGraph, looped: Any, fill: Any
     return start.scatter_reduce(0, index, wide, _FILLS[fill], include_self=False)[:nodes]
 
 
-def _scores(x: Any, lin: nn.Linear | None, att: Any) -> Tensor:
+def attention_scores(x: Any, lin: nn.Linear | None, att: Any) -> Tensor:
     """`<lin(x), att>` per head. Folding `att` into the weight skips the wide product."""
     att = att[0].to(accumulator(att.dtype))
     with torch.autocast(x.device.type, enabled=False):

@@ -32,20 +32,20 @@ class _Linear(torch.autograd.Function):
         rows = grad.flatten(0, -2)
         return (
             linear(grad, weight.T) if for_x else None,
-            _outer_sum(rows, x.flatten(0, -2)) if for_weight else None,
+            outer_sum(rows, x.flatten(0, -2)) if for_weight else None,
             rows.sum(0) if for_bias else None,
         )
 
 
-def _outer_sum(a: Tensor, b: Tensor) -> Tensor:
+def outer_sum(a: Tensor, b: Tensor) -> Tensor:
     """`a.T @ b`. BLAS is several times slower if the right operand is the very narrow one."""
     if b.shape[1] < min(a.shape[1], _NARROW):
-        return _outer_sum(b, a).T
+        return outer_sum(b, a).T
     if torch.is_grad_enabled() or not (_is_plain_call(a, b) and a.is_cpu and len(a) >= _FEW_ROWS):
         return a.T @ b
-    from .._kernels.cpu import outer_sum
+    from .._kernels import cpu
 
-    return outer_sum(a, b)
+    return cpu.outer_sum(a, b)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -86,5 +86,5 @@ class _AddProduct(torch.autograd.Function):
         return (
             grad,
             linear(grad, weight.T) if for_x else None,
-            _outer_sum(grad, x) if for_weight else None,
+            outer_sum(grad, x) if for_weight else None,
         )

@@ -83,7 +83,7 @@ def recognisable(x: Tensor, is_ours: bool = False) -> Tensor:
 
 def traced(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`func(*args, **kwargs)` on local tensors, with a key for each result that can have one."""
-    if func not in _FUNCTIONS:
+    if func not in _FUNCTIONS or (type(args[0]) is Tensor and _MARK not in args[0].__dict__):
         return func(*args, **kwargs)
     if (call := _spelled((args, *kwargs.items()))) is None:
         return func(*args, **kwargs)

@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._linear import linear
@@ -24,7 +25,7 @@ _MATMUL = torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__
 
 
 def _add_linear(start: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    return torch.addmm(start, x, weight.T) if x.dim() == 2 else start + linear(x, weight)
+    return torch.addmm(start, x, weight.T) if x.dim() == 2 else start + F.linear(x, weight)
 
 
 def _columns(weight: Tensor, spans: list[tuple[int, int]]) -> Tensor:
@@ -57,7 +58,10 @@ class Program:
         if only_summed:
             self._shorten_the_end()
         on_edges = [step for step in self._steps if self._is_of_edges(step)]
-        self.steps = needed_steps(on_edges, [self.result])
+        self.steps = [  # on a tile, torch's own product is the quicker
+            step._replace(function=F.linear) if step.function is linear else step
+            for step in needed_steps(on_edges, [self.result])
+        ]
         made = {value for step in self.steps for value in step.results} - self._given
         used = [*(value for step in self.steps for value in step.inputs), self.result]
         self.reads = [value for value in dict.fromkeys(used) if value not in made]

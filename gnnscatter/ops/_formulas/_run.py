@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._compat import version
 from ..._kernels import Like, plain
 from ..._plan import per_row
-from .._linear import linear
+from .._linear import linear, outer_sum
 from .._rows import accumulator
 from . import _ends
 from ._ends import End, Tiling
@@ -107,6 +107,22 @@ class _Run:
             return y
         return y.addcmul_(per_row(self._into.end.degree.to(y.dtype), y), bias)
 
+    def pulled_back(self, sums: Tensor, grad: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The operands of `finished` with their gradients. Its product is not needed for those."""
+        if self._program.finish is None or self._into is None:
+            return [(sums, grad)]
+        with torch.enable_grad():
+            weight, bias = (v and self._known[v].to(sums.dtype) for v in self._program.finish)
+        found, rows = [], grad.flatten(0, -2)
+        if sums.requires_grad:
+            found.append((sums, linear(grad, weight.T)))  # type: ignore[union-attr]
+        if weight is not None and weight.requires_grad:
+            found.append((weight, outer_sum(rows, sums.flatten(0, -2))))
+        if bias is not None and bias.requires_grad:
+            per_column = self._into.end.degree.to(grad.dtype) @ grad.flatten(1)
+            found.append((bias, per_column.view(-1, len(bias)).sum(0)))
+        return found
+
 
 def _begin_sweep(tape: Tape, leaves: Leaves) -> None:
     for value, tensor in leaves.items():
@@ -194,10 +210,13 @@ class _Recomputed(torch.autograd.Function):
             done = [sums] if sums is not None and not watched else None
             if not run.needs_sums:
                 done = [hollow(*run.sweep.outputs[0], tape.device)]
-            y = run.finished(run.sweep(run.inputs, done)[0])
+            (sums,) = run.sweep(run.inputs, done)
+            with torch.set_grad_enabled(is_differentiated):
+                pairs = run.pulled_back(sums, grad)
+            roots, seeds = zip(*pairs, strict=True)
             inputs = [leaves[value] for value in (*learned, *watched)]
             grads = torch.autograd.grad(
-                y, inputs, grad, create_graph=is_differentiated, allow_unused=True
+                roots, inputs, seeds, create_graph=is_differentiated, allow_unused=True
             )
         found = dict(zip((*learned, *watched), grads, strict=True))
         return None, *map(found.get, (*values, *held))
