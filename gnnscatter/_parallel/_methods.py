@@ -18,7 +18,7 @@ _FRAMEWORK = (
 )  # fmt: skip
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _SIMPLE = frozenset([bool, int, float, str, type(None), slice])
-# By their ids, a model's tuples of such values. They cannot change, and e3nn's layers have thousands.
+# By their ids, a model's tuples of such values. They cannot change, and e3nn has thousands.
 _plain_tuples: weakref.WeakKeyDictionary[nn.Module, dict[int, tuple]] = weakref.WeakKeyDictionary()
 _MOST_TUPLES = 1 << 14
 
@@ -62,6 +62,10 @@ def _has_spread(value: Any, plain: dict[int, tuple]) -> bool:
     # A long list is a log or a table of numbers.
     items = [item for item in itertools.islice(value, 64) if type(item) not in _SIMPLE]
     found = any([_has_spread(item, plain) for item in items])
-    if isinstance(value, tuple) and len(plain) < _MOST_TUPLES and all(id(i) in plain for i in items):
+    if (
+        isinstance(value, tuple)
+        and len(plain) < _MOST_TUPLES
+        and all(id(i) in plain for i in items)
+    ):
         plain[id(value)] = value
     return found

@@ -97,9 +97,9 @@ def _gat(layer: Any, sources: Tensor, targets: Tensor, graph: DistGraph, attribu
 def _scores(layer: Any, rows: Tensor, lin: Any, att: Tensor) -> Tensor:
     """`<lin(rows), att>` for each head. Halves are rounded where PyG rounds them."""
     is_wide = rows.dtype is att.dtype and rows.itemsize > 2
-    if is_wide and not torch.is_autocast_enabled(rows.device.type):
-        if lin is None or lin.bias is None:
-            return attention_scores(rows.flatten(1), lin, att)
+    is_wide = is_wide and not torch.is_autocast_enabled(rows.device.type)
+    if is_wide and (lin is None or lin.bias is None):
+        return attention_scores(rows.flatten(1), lin, att)
     return ((rows if lin is None else _heads(layer, lin(rows))) * att).sum(2)
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._compat import swap_contents, transforms_active, without_torch_function
+from .._level import level
 from ..tensor import (
     Count,
     Layout,
@@ -31,6 +32,7 @@ from ._factories import parsed_size
 from ._shapes import concatenate
 from ._table import DIRECT, name_of, rule, rule_for
 
+_MANY_ROWS = 1024
 FILLED: dict[Any, Any] = {}
 rule("zeros ones empty full new_zeros new_ones new_empty new_full", FILLED)(name_of)
 _CONVERTING, _SCATTERING = {}, {}  # type: ignore[var-annotated]
@@ -50,6 +52,8 @@ def sized_by_a_count(func: Any, args: tuple, kwargs: dict, known: dict[int, Layo
     if any(isinstance(n, Count) for n in size) or splits_in(size) or tensors_in((args, kwargs)):
         return None
     size = [int(n) for n in size]
+    if like and splits_in(like) and size and size[0] >= _MANY_ROWS:  # such as bonds, from angles
+        known = {size[0]: Layout.even(size[0])} | known
     if (axis := next((axis for axis, n in enumerate(size) if n in known), None)) is None:
         return None
     with without_torch_function():
@@ -65,7 +69,7 @@ def _unused(fill: Tensor, size: Any, rows: Layout, axis: int) -> RowShardedTenso
 
 def at_first_use(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Settle what the call's unused tensors are. Gives its result, or else its arguments."""
-    unused = [x for x in tensors_in((args, kwargs)) if id(x) in UNUSED]
+    unused: Any = [x for x in tensors_in((args, kwargs)) if id(x) in UNUSED]
     if not unused or DIRECT.get(func) in _ASKING:
         return args, kwargs
     spread = [x for x in splits_in(args, kwargs) if id(x) not in UNUSED]
@@ -92,9 +96,12 @@ def at_first_use(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
 def _place_of(func: Any, x: Any, args: tuple, kwargs: dict, spread: list) -> Any:
     """The layout and the axis of the rows that the call gives `x`, or None."""
     if func in _SCATTERING and spread:
-        dim = 0 if name_of(func).startswith("index_put") else (*args, kwargs.get("dim"))[1]
-        rows = spread[0].rows.end_with(shape_of(x)[dim])
-        return rows and (rows, dim % len(shape_of(x)))
+        dim: Any = 0 if name_of(func).startswith("index_put") else (*args, kwargs.get("dim"))[1]
+        rows, dim = spread[0].rows.end_with(shape_of(x)[dim]), dim % len(shape_of(x))
+        # On the whole-graph level, no program can tell rows from a whole tensor.
+        if rows is None and dim == x.axis and level.call and not level.call.is_rank_local:
+            rows = x.rows
+        return rows and (rows, dim)
     if spread and rule_for(func) is pointwise and written_by(func, args, kwargs) is x:
         axis = spread[0].axis + len(shape_of(x)) - len(shape_of(spread[0]))
         fits = axis >= 0 and shape_of(x)[axis] == spread[0].rows.total != 1

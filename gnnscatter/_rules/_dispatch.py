@@ -174,9 +174,9 @@ class RowShardingMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if (loss := weighted_l1_loss(func, args, kwargs)) is not None:
             return loss
-        if func in FILLED and self.layouts and not level.inside_rule:
-            if (made := sized_by_a_count(func, args, kwargs, self.layouts)) is not None:
-                return made
+        is_filling = func in FILLED and not level.inside_rule
+        if is_filling and (made := sized_by_a_count(func, args, kwargs, self.layouts)) is not None:
+            return made
         if RowShardedTensor in types or WholeTensor in types:
             if func not in FACTORIES or RowShardedTensor in types or not _has_count(args, kwargs):
                 return dispatch(func, args, kwargs)

@@ -102,10 +102,12 @@ def _watched(watch: Watch, node: Any, args: list, step: Callable[[], Any]) -> An
     written = []
     if node.schema() != "(no schema)" and name != "append":
         pairs = zip(operator_for(node)[1].arguments, args, strict=False)
-        written = [x for parameter, x in pairs if parameter.alias_info and parameter.alias_info.is_write]
+        written = [
+            x for parameter, x in pairs if parameter.alias_info and parameter.alias_info.is_write
+        ]
     results = watch.step(name, args, written, step)
     if name == "GetAttr" and node.output().type().kind() != "ClassType":
-        path = []
+        path: list[str] = []
         while node.kind() == "prim::GetAttr":
             path, node = [node.s("name"), *path], node.input().node()
         watch.attribute(path, results[0])

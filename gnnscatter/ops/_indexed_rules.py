@@ -135,12 +135,10 @@ def _gather(function: Callable, given: dict[str, Any]) -> Tensor:
     else:
         _check_row_numbers(index := index.rows, x.rows)
         given["x"], given["index"], entries = x.own, index, None
-    if isinstance(x, RowShardedTensor) and entries and is_worth_a_formula(x, entries):
-        if (
-            _takes_formulas(plan := given["index"])
-            and len(given["x"].movedim(axis, 0)) == planned(plan).rows
-        ):
-            return gather_rows(given["x"], plan, entries, axis)
+    if entries and isinstance(x, RowShardedTensor) and is_worth_a_formula(x, entries):
+        own, plan = given["x"], given["index"]
+        if _takes_formulas(plan) and own.shape[axis] == planned(plan).rows:
+            return gather_rows(own, plan, entries, axis)
     y = function(given | {"dim": axis})
     return split(y, entries or _counted(y.shape[axis]), axis)
 

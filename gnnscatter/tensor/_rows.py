@@ -144,9 +144,8 @@ def rows_of(x: Tensor, rows: Layout, axis: int) -> Tensor:
 
 def aligned(x: Tensor, rows: Layout, axis: int) -> RowShardedTensor:
     """Collective. `rows_of` as a DistTensor. One that is split in this way stays as it is."""
-    if isinstance(x, RowShardedTensor) and x.axis == axis:
-        if x.rows is rows or (x.rows.total == rows.total and rows.same(x.rows)):
-            return x
+    if isinstance(x, RowShardedTensor) and x.axis == axis and rows.same(x.rows):
+        return x
     return wrap_local_rows(rows_of(x, rows, axis), rows, axis)
 
 

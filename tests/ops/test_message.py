@@ -8,6 +8,7 @@ import pytest
 import reference
 import torch
 import torch.nn.functional as F
+from pool import counting_sweeps
 from pool import formulas_everywhere as tiles_of
 from reference import REDUCTIONS, close, exact
 from torch import nn
@@ -381,7 +382,7 @@ def compiled(mesh, backend, fullgraph):
 
             return torch.compile(step, backend=backend, fullgraph=fullgraph)
 
-        with mock.patch.object(_run, "Program", wraps=_run.Program) as tiled:
+        with counting_sweeps() as tiled:
             problem.compare(fn, parameters, wrap=wrap)
         assert tiled.called != fullgraph
     x, e = problem.by_node(problem.x), problem.by_edge(problem.e)

@@ -1,9 +1,10 @@
-"""Under gs.parallelize, layers reach dist_attention and dist_message where those are exact."""
+"""Under gs.parallelize, layers reach the attention kernels and formulas where those are exact."""
 
 import copy
 
 import torch
 import torch_geometric.nn as pyg
+from pool import counting_sweeps, formulas_everywhere
 from pyg_reference import WIDTH, Sample, assert_exact, each_case
 from reference import close
 from torch import nn
@@ -79,6 +80,21 @@ def test_attention_layers_are_fused_and_take_few_header_rounds(pool):
     pool.run(attention_layers, 3)
 
 
+def replaced_parts(mesh):
+    def check(case):
+        kind, name = case
+        s, model = Sample.make(mesh), kind(WIDTH, 3, heads=2)
+        setattr(model, name, nn.Sequential(nn.Linear(WIDTH, 6), pyg.LayerNorm(6)))
+        assert_exact(mesh, model, [s.nodes(), s.index], s.nodes())
+
+    parts = {"lin": pyg.GATConv, "lin_l": pyg.GATv2Conv, "lin_value": pyg.TransformerConv}
+    each_case({name: (kind, name) for name, kind in parts.items()}, check)
+
+
+def test_an_attention_layer_whose_part_mixes_rows_is_exact(pool):
+    pool.run(replaced_parts, 3)
+
+
 def message_layers(mesh):
     def mlp(inputs, outputs, *more):
         return nn.Sequential(nn.Linear(inputs, outputs), *more, nn.ReLU())
@@ -95,13 +111,13 @@ def message_layers(mesh):
         "CGConv": lambda: pyg.CGConv(WIDTH, WIDTH),
         "NNConv": lambda: pyg.NNConv(WIDTH, 2, mlp(WIDTH, 2 * WIDTH), aggr="mean"),
         "ResGatedGraphConv": lambda: pyg.ResGatedGraphConv(WIDTH, 3, edge_dim=WIDTH),
+        "counts": lambda: Own(lambda layer, h: (layer.count.add_(1), h)[1]),
     }
     others = {
         "mixes rows": lambda: Own(lambda _, h: h - h.mean(0)),
         "assigns": lambda: Own(lambda layer, h: setattr(layer, "kept", h) or h),
         "appends": lambda: Own(lambda layer, h: layer.seen.append(h) or h),
         "appends elsewhere": lambda: Own(lambda _, h: OUTSIDE.append(h) or h),
-        "counts": lambda: Own(lambda layer, h: (layer.count.add_(1), h)[1]),
         "hooked": hooked,
         "BatchNorm": lambda: pyg.NNConv(WIDTH, 2, mlp(WIDTH, 8, nn.BatchNorm1d(8))),
     }
@@ -110,12 +126,17 @@ def message_layers(mesh):
         s, model = Sample.make(mesh), make()
         args = [s.nodes(), s.index, s.edges()]
         assert_exact(mesh, model, args, s.nodes())
-        assert ("dist_message" in operations_of(mesh, model, args)[0]) == (make in fused.values())
+        with formulas_everywhere():
+            with gs.profile() as profile, counting_sweeps() as sweeps:
+                operations_of(mesh, model, args)
+            assert sweeps.called
+            assert bool(profile.held) == (make in others.values()), profile.held
+            assert_exact(mesh, model, args, s.nodes())
 
     each_case(fused | others, check)
 
 
-def test_a_message_is_tiled_exactly_if_nothing_can_tell(pool):
+def test_a_message_holds_rows_only_if_the_layer_needs_them(pool):
     pool.run(message_layers, 3)
 
 

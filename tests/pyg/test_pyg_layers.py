@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch_geometric.nn as G
+from pool import formulas_everywhere
 from pyg_reference import NODES, Arg, Sample, assert_exact, constant, doubles, each_case
 from pyg_reference import WIDTH as C
 from torch import nn
@@ -188,7 +189,7 @@ def exact_cases(mesh):
     }
 
 
-FUSED = {"dist_aggregate", "dist_message", "dist_attention", "additive_attention"}
+FUSED = {"dist_aggregate", "dist_attention", "additive_attention"}
 
 
 def sweep(mesh):
@@ -196,16 +197,21 @@ def sweep(mesh):
         classes = exact_cases(mesh)
     cases = {f"{name} {n}": case for name in classes for n, case in enumerate(classes[name])}
     assert all(type(case[0]).__name__ == name.split()[0] for name, case in cases.items())
-    fused = set()
+    fused, formulas = set(), set()
 
     def check(case):
         with gs.profile() as profile:
             assert_exact(mesh, *case)
         if FUSED & {record.op for record in profile.records}:
             fused.add(type(case[0]).__name__)
+        elif isinstance(case[0], G.MessagePassing):
+            with formulas_everywhere(), gs.profile() as profile:
+                assert_exact(mesh, *case)
+            if not any(held.what == "a formula in full" for held in profile.held):
+                formulas.add(type(case[0]).__name__)
 
     each_case(cases, check)
-    return sorted(classes), fused
+    return sorted(classes), fused, formulas
 
 
 def documented(heading, end="\n#"):
@@ -218,9 +224,11 @@ ALL = {*G.conv.__all__, *G.norm.__all__} - {"MessagePassing"}
 
 
 def test_the_layers_listed_as_exact_are_exact(pool):
-    classes, fused = pool.run(sweep, 3)[0]
+    classes, fused, formulas = pool.run(sweep, 3)[0]
     assert classes == documented("Exact")
     assert fused >= set(documented("Exact", "\n\n")) > {"GCNConv"}
+    listed = set(documented("Exact", "As formulas as far")) - set(documented("Exact", "\n\n"))
+    assert formulas >= listed > {"EdgeConv"}
 
 
 def test_all_other_layers_are_listed_as_refused_and_are_refused():

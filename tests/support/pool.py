@@ -63,6 +63,13 @@ def formulas_everywhere(tile=8):
         yield
 
 
+def counting_sweeps():
+    """In a rank. A mock that is called for each sweep over a formula's tiles."""
+    from gnnscatter.ops._formulas import _run
+
+    return mock.patch.object(_run, "Program", wraps=_run.Program)
+
+
 def _serve(rank, pipe, emulated):
     torch.set_num_threads(1)
     os.environ["LOCAL_RANK"] = str(rank)

@@ -75,11 +75,15 @@ class _Table(torch.autograd.Function):
 
 
 def _fetch(waiting: list[Tensor], table: Tensor, end: End) -> None:
-    if waiting:
-        with without_torch_function(), torch.inference_mode(table.is_inference()):
-            # The ranks compare whether their rows need a gradient, since the backward exchanges.
-            with torch.set_grad_enabled(table.requires_grad):
-                table.data = gather(_GATHER, waiting.pop(), *end.gathering)
+    if not waiting:
+        return
+    # The ranks compare whether their rows need a gradient, since the backward exchanges.
+    with (
+        without_torch_function(),
+        torch.inference_mode(table.is_inference()),
+        torch.set_grad_enabled(table.requires_grad),
+    ):
+        table.data = gather(_GATHER, waiting.pop(), *end.gathering)
 
 
 def reduce_rows(
@@ -87,8 +91,8 @@ def reduce_rows(
 ) -> Tensor | None:
     """Collective, in a rule. `dist_scatter` of a formula, as this rank's plain rows.
 
-    `own` has a further entry for each of this rank's nodes. The result is None, and nothing has been
-    sent, if `src` is no formula, or is one that is better stored and `may_store` allows that.
+    `own` has a further entry for each of this rank's nodes. The result is None, with nothing sent,
+    if `src` is no formula, or is one that is better stored and `may_store` allows that.
     """
     with without_torch_function():
         if (formula := formula_of(src)) is None or src.dtype not in ACCUMULATOR:

@@ -31,8 +31,8 @@ def tile_edges(row_bytes: int, device: torch.device) -> int:
 class End:
     """One end of this rank's edges, as a table of the nodes there and a place in it for each edge.
 
-    The table has each such node once, own or remote. It leaves out nodes without an edge here, whose
-    NaN would otherwise reach the parameters' gradients.
+    The table has each such node once, own or remote. It leaves out nodes without an edge here,
+    whose NaN would otherwise reach the parameters' gradients.
 
     Attributes:
         handle: of the plan that gathers the table, and scatters one.

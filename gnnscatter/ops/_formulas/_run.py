@@ -48,9 +48,9 @@ class _Run:
         self._inputs: Leaves = {}
         reads, result = list(map(self._port, program.reads)), program.result
         if into is None:
-            write, like = Port(0, result.axis), Like(result.shape_for(tape.count), result.dtype)
+            write, like = Port(0, result.axis), Like(result.shape_for(tape.edges), result.dtype)
         else:
-            factor = program.factor and self._table(program.factor)
+            factor = None if program.factor is None else self._table(program.factor)
             write = Port(0, result.axis, into.end, factor, factor is not None)
             like = Like((into.end.nodes, *result.row), accumulator(result.dtype))
 
@@ -79,7 +79,7 @@ class _Run:
     def _port(self, value: Value) -> Port:
         first, *second = self._program.pairs.get(value, [value])
         end = self._program.ends.get(first)
-        return Port(self._input(first), value.axis, end, *map(self._table, second))
+        return Port(self._input(first), value.axis, end, self._table(*second) if second else None)
 
     def _tiling(self) -> Tiling:
         program, into = self._program, self._into
@@ -90,19 +90,23 @@ class _Run:
         if into is not None:
             return into.end.tiling(size, into.extreme is not None)
         end = next(iter(program.ends.values()), None)
-        return Tiling.even(self._tape.count, size) if end is None else end.tiling(size)
+        return Tiling.even(self._tape.edges, size) if end is None else end.tiling(size)
 
     @property
     def needs_sums(self) -> bool:
         """Whether the derivative reads the sweep's result."""
         return self._program.finish is not None
 
+    @torch.enable_grad()
+    def _last_linear(self, dtype: torch.dtype) -> list[Any]:
+        return [value and self._known[value].to(dtype) for value in self._program.finish or ()]
+
     def finished(self, sums: Tensor) -> Tensor:
         """The formula's last linear map. Its bias counts once for each edge."""
         if self._program.finish is None or self._into is None:
             return sums
-        weight, bias = (v and self._known[v].to(sums.dtype) for v in self._program.finish)
-        y = linear(sums, weight)  # type: ignore[arg-type]
+        weight, bias = self._last_linear(sums.dtype)
+        y = linear(sums, weight)
         if bias is None:
             return y
         return y.addcmul_(per_row(self._into.end.degree.to(y.dtype), y), bias)
@@ -111,12 +115,11 @@ class _Run:
         """The operands of `finished` with their gradients. Its product is not needed for those."""
         if self._program.finish is None or self._into is None:
             return [(sums, grad)]
-        with torch.enable_grad():
-            weight, bias = (v and self._known[v].to(sums.dtype) for v in self._program.finish)
+        weight, bias = self._last_linear(sums.dtype)
         found, rows = [], grad.flatten(0, -2)
         if sums.requires_grad:
-            found.append((sums, linear(grad, weight.T)))  # type: ignore[union-attr]
-        if weight is not None and weight.requires_grad:
+            found.append((sums, linear(grad, weight.T)))
+        if weight.requires_grad:
             found.append((weight, outer_sum(rows, sums.flatten(0, -2))))
         if bias is not None and bias.requires_grad:
             per_column = self._into.end.degree.to(grad.dtype) @ grad.flatten(1)
@@ -160,7 +163,7 @@ def with_history(
     given = {
         v: t.detach() if t.requires_grad and v not in learned else t for v, t in leaves.items()
     }
-    held = {}
+    held: Leaves = {}
     for step in tape.steps if learned else ():
         held.update((v, rows) for v in step.results if (rows := _unchanged_rows(v)) is not None)
     return _Recomputed.apply((tape, list(given), list(held), into), *given.values(), *held.values())
@@ -179,7 +182,7 @@ class _Recomputed(torch.autograd.Function):
         tape, values, _, into = ctx.work = work
         leaves, sums = dict(zip(values, tensors, strict=False)), None
         if into is None:
-            y = hollow(tape.result.shape_for(tape.count), tape.result.dtype, tape.device)
+            y = hollow(tape.result.shape_for(tape.edges), tape.result.dtype, tape.device)
         else:
             _begin_sweep(tape, leaves)
             with unseen(tape.device):

@@ -1,8 +1,8 @@
 """The tensors that a formula reads, kept from later changes in place.
 
 One process computes each row at once, so its code may change an operand afterwards. Tables of nodes
-and weights are small, and a formula has copies of them. Stored rows per edge are large, so it has an
-alias, which gets a copy of its own just before a rule changes their memory.
+and weights are small, and a formula has copies of them. Stored rows per edge are large, so it has
+an alias, which gets a copy of its own just before a rule changes their memory.
 """
 
 from __future__ import annotations

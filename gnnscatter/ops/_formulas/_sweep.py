@@ -85,7 +85,7 @@ class Sweep:
         if rows.is_contiguous() or 0 in rows.stride():
             return empty(shape, dtype, self.device)
         # The user's code may take a view that relies on how torch lays such a result out.
-        order = sorted(range(rows.dim()), key=lambda dim: -rows.stride(dim))
+        order = sorted(range(rows.dim()), key=lambda dim: -rows.stride()[dim])
         out = empty(tuple(shape[dim] for dim in order), dtype, self.device)
         return out.movedim(tuple(range(len(order))), tuple(order)).detach()
 
@@ -179,7 +179,8 @@ class Sweep:
                 results.append(place)
                 reads.append(port._replace(tensor=grad))
                 if port.second and port.second[0] in out:
-                    (factor_table, at), by = port.second, (grad, port.end)
+                    factor_table, at = port.second
+                    by: Any = grad, port.end
                     writes.append(
                         (len(active) + place, Port(out[factor_table], port.axis, at, by, True))
                     )  # type: ignore[arg-type]

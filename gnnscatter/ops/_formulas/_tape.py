@@ -66,11 +66,11 @@ class Step(NamedTuple):
 
 
 class Tape(NamedTuple):
-    """The steps that give `result` for each of this rank's `count` edges."""
+    """The steps that give `result` for each of this rank's `edges`."""
 
     steps: Sequence[Step]
     result: Value
-    count: int
+    edges: int
     device: torch.device
 
     def up_to(self, result: Value, known: Collection[Value]) -> Tape:
