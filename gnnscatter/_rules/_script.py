@@ -165,6 +165,8 @@ def _operate(overload: Any, schema: Any, args: list) -> Any:
         return x[(*[slice(None)] * (dim % x.dim()), slice(start, end, step))]
     if name == "einsum":  # its last argument only speeds it up
         return torch.einsum(args[0], *args[1])
+    if name == "broadcast_tensors":
+        return list(torch.broadcast_tensors(*args[0]))
     if name == "batch_norm":
         return torch.nn.functional.batch_norm(args[0], *args[3:5], *args[1:3], *args[5:8])
     if name == "tensordot":

@@ -69,7 +69,7 @@ class Formula:
         if learned:
             self.outline = with_history(tape, leaves, learned)
         else:
-            self.outline = hollow(value.shape_for(tape.count), value.dtype, tape.device)
+            self.outline = hollow(value.shape_for(tape.edges), value.dtype, tape.device)
         value.rows = weakref.ref(self.outline)
 
     def as_tensor(self, rows: Layout) -> RowShardedTensor:
