@@ -8,7 +8,7 @@ READY_MODELS := .venv/ready-models
 # Each worker has its own pools of ranks, so a file stays on one.
 PYTEST := pytest -n 2 --dist loadfile
 ON_THE_CARD := activation_checkpoint attention bad_input calculator cases checkpoint comm \
-	dist_tensor distribute functions gcn graph habits layers layers_batch_norm layers_dropout \
+	dist_tensor distribute formulas functions gcn generated graph habits layers layers_batch_norm layers_dropout \
 	message models moe numbering odd_tensors ops points pyg_fused pyg_layers random_models \
 	rank_local reuse scripts sharded softmax torch_features traffic
 # These lean most on torch's internals, so other releases run their sweeps too.
@@ -20,7 +20,7 @@ files = $(foreach name,$(1),$(or $(shell find tests -name test_$(name).py),$(err
 without = $(patsubst %,'--ignore-glob=*/test_%.py',$(1))
 
 .PHONY: setup bench test test-all test-card test-gpu-script test-oldest test-newest \
-	test-potentials lint
+	test-formulas test-potentials lint
 
 setup: $(READY)
 
@@ -67,7 +67,12 @@ test: lint $(READY_CUDA)
 
 test-all: lint $(READY_CUDA) $(READY_MODELS)
 	$(BIN)/$(PYTEST)
-	$(MAKE) --keep-going test-card test-gpu-script test-oldest test-newest test-potentials
+	$(MAKE) --keep-going test-formulas test-card test-gpu-script test-oldest test-newest test-potentials
+
+# The tests' graphs are too small to be worth a formula, so here every row per edge is made one.
+test-formulas: $(READY)
+	GNNSCATTER_TEST_FORMULAS=1 GNNSCATTER_TEST_BACKENDS=shm $(BIN)/$(PYTEST) -m "not slow" \
+		tests/ase tests/parallel tests/pyg tests/rules tests/tensor
 
 test-card: $(READY_CUDA)
 	GNNSCATTER_TEST_DEVICE=emulated GNNSCATTER_TEST_BACKENDS=nvshmem $(BIN)/$(PYTEST) \

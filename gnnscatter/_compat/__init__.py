@@ -22,6 +22,7 @@ from ._autograd import (
     saved_tensors_hook,
     set_version,
     version,
+    wanted_gradients,
     was_made_since,
 )
 from ._compiler import (
@@ -82,6 +83,7 @@ from ._unseen import (
     operator_for,
     script_attribute,
     script_dtype,
+    set_script_attribute,
 )
 
 __all__ = [
@@ -136,6 +138,7 @@ __all__ = [
     "saved_tensors_hook",
     "script_attribute",
     "script_dtype",
+    "set_script_attribute",
     "set_version",
     "skip_frame",
     "storage_info",
@@ -146,6 +149,7 @@ __all__ = [
     "tree_map_only",
     "uncompiled",
     "version",
+    "wanted_gradients",
     "was_made_since",
     "weighted_l1_loss",
     "while_tracing",

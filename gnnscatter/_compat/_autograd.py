@@ -44,6 +44,17 @@ def was_made_since(tensor: Tensor, first: float) -> bool:
     return node is not None and first <= node._sequence_nr() < next_autograd_node()
 
 
+def wanted_gradients(ctx: Any) -> list[bool]:
+    """In a backward: for each tensor among the inputs, whether this pass needs its gradient.
+
+    `needs_input_grad` also names the weights when `autograd.grad` asks for positions alone.
+    """
+    return [
+        node is not None and (hasattr(node, "variable") or _C._will_engine_execute_node(node))
+        for node, _ in ctx.next_functions
+    ]
+
+
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

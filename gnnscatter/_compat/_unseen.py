@@ -82,6 +82,12 @@ def script_attribute(owner: Any, name: str) -> Any:
     return owner.getattr(name) if isinstance(owner, _C.ScriptModule) else getattr(owner, name)
 
 
+def set_script_attribute(owner: Any, name: str, value: Any) -> None:
+    owner.setattr(name, value) if isinstance(owner, _C.ScriptModule) else setattr(
+        owner, name, value
+    )
+
+
 @functools.cache
 def script_dtype(dtype: Any) -> Any:
     """TorchScript's number for a dtype, or the dtype for its number."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import os
 import sys
 import time
@@ -119,8 +120,11 @@ def note_held(what: str, size: int) -> None:
     if not _profiles:
         return
     ours = tuple(os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in _LIBRARIES)
-    lines = (f"{f.f_code.co_filename}:{n}" for f, n in traceback.walk_stack(None))
-    line = next((line for line in lines if not line.startswith(ours)), "a backward pass")
+    line = "a backward pass"
+    for frame, number in traceback.walk_stack(inspect.currentframe().f_back):  # type: ignore[union-attr]
+        if not frame.f_code.co_filename.startswith(ours):
+            line = f"{frame.f_code.co_filename}:{number}"
+            break
     for profile in _profiles:
         held = profile._held.setdefault((line, what), Held(line, what))
         held.calls, held.bytes = held.calls + 1, max(held.bytes, size)

@@ -2,7 +2,7 @@
 
 Such a size is a plain number, which may equal the number of nodes by chance. So the tensor is only
 a value to fill it with, until its first use tells what it is: rows if edges are summed into it, or
-rows are added to it, and else a plain tensor.
+rows are written to it, and else a plain tensor.
 """
 
 from __future__ import annotations
@@ -95,18 +95,27 @@ def at_first_use(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 def _place_of(func: Any, x: Any, args: tuple, kwargs: dict, spread: list) -> Any:
     """The layout and the axis of the rows that the call gives `x`, or None."""
-    if func in _SCATTERING and spread:
+    if not spread:
+        return None
+    shape, lead = shape_of(x), spread[0]
+    if func in _SCATTERING:
         dim: Any = 0 if name_of(func).startswith("index_put") else (*args, kwargs.get("dim"))[1]
-        rows, dim = spread[0].rows.end_with(shape_of(x)[dim]), dim % len(shape_of(x))
+        dim %= len(shape)
+        if len(shape_of(lead)) > 1 and dim != lead.axis:  # within each row, as for a one-hot code
+            return (lead.rows, lead.axis) if shape[lead.axis] == lead.rows.total else None
+        rows = lead.rows.end_with(shape[dim])
         # On the whole-graph level, no program can tell rows from a whole tensor.
         if rows is None and dim == x.axis and level.call and not level.call.is_rank_local:
             rows = x.rows
         return rows and (rows, dim)
-    if spread and rule_for(func) is pointwise and written_by(func, args, kwargs) is x:
-        axis = spread[0].axis + len(shape_of(x)) - len(shape_of(spread[0]))
-        fits = axis >= 0 and shape_of(x)[axis] == spread[0].rows.total != 1
-        return (spread[0].rows, axis) if fits else None
-    return None
+    if func is Tensor.__setitem__:
+        axis = lead.axis
+    elif rule_for(func) is pointwise and written_by(func, args, kwargs) is x:
+        axis = lead.axis + len(shape) - len(shape_of(lead))
+    else:
+        return None
+    fits = 0 <= axis < len(shape) and shape[axis] == lead.rows.total != 1
+    return (lead.rows, axis) if fits else None
 
 
 def _whole(x: Any) -> Tensor:

@@ -8,14 +8,23 @@ depends on another. From then on the whole graph is one row-wise step.
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._compat import aten_overloads, replaying_views, script_attribute, without_torch_function
+from .._compat import (
+    aten_overloads,
+    replaying_views,
+    script_attribute,
+    set_script_attribute,
+    without_torch_function,
+)
 from .._job import without_job
 from ..ops import row_wise
 from ..partition import Partition
@@ -113,6 +122,8 @@ class _Step:
 
     def __init__(self, code: Generated, known: _Known, args: Sequence) -> None:
         self._code, self._results, self.row_bytes = code, known.results, known.row_bytes
+        self._paths = [path for path, _ in known.attributes]
+        self._attributes: dict[Sequence[str], Any] = {}
         self._axes = [x.axis if isinstance(x, RowShardedTensor) else None for x in tensors_in(args)]
 
     def __call__(self, *args: Any) -> Any:
@@ -120,7 +131,7 @@ class _Step:
         x, axis = next((x, axis) for x, axis in tensors if axis is not None)
         if x.shape[axis]:
             # TorchScript's optimiser would give other bits in the first calls than in later ones.
-            with torch.jit.optimized_execution(False), replaying_views(False):
+            with torch.jit.optimized_execution(False), replaying_views(False), self._as_it_was():
                 return self._code.call(*args)
         # torch cannot fill in the -1 of a shape that has no elements, but the rules can.
         rows, axes = _any_rows(x.device), iter(self._axes)
@@ -131,7 +142,24 @@ class _Step:
         return locals_in(self._code.interpret(map_tensors(stand_in, args), None))
 
     def on_no_rows(self, *_: Any) -> Any:
+        """A formula asks this of a step that it is to run later, when attributes may differ."""
+        for path in self._paths:
+            holder, name = _holder(self._code.owner, path)
+            self._attributes[tuple(path)] = copy.deepcopy(script_attribute(holder, name))
         return self._results
+
+    @contextlib.contextmanager
+    def _as_it_was(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for path, value in self._attributes.items():
+                holder, name = _holder(self._code.owner, path)
+                stack.callback(set_script_attribute, holder, name, script_attribute(holder, name))
+                set_script_attribute(holder, name, value)
+            yield
+
+
+def _holder(owner: Any, path: Sequence[str]) -> tuple[Any, str]:
+    return functools.reduce(script_attribute, path[:-1], owner), path[-1]
 
 
 def _any_rows(device: torch.device) -> Layout:
@@ -156,11 +184,8 @@ def _described(value: Any) -> Any:
 def _has_the_attributes(owner: Any, known: _Known | None) -> bool:
     """Modules of one class share their graph, and an attribute may have been changed."""
     for path, description in known.attributes if known else ():
-        value = owner
-        for name in path:
-            value = script_attribute(value, name)
         with without_torch_function():
-            if _described(value) != description:
+            if _described(script_attribute(*_holder(owner, path))) != description:
                 return False
     return True
 
@@ -226,6 +251,8 @@ class Watch:
             raise NotImplementedError(f"{name} changes an argument")
         if any(_UNREPEATABLE.intersection(each.tags) for each in aten_overloads(name)):
             raise NotImplementedError(f"{name} draws random numbers, or finds a size")
+        if _looks_for_a_size(name, args):
+            raise NotImplementedError(f"{name} would take few rows for another dimension")
         results = list(run())
         computes = tensors_in(args) and not is_of_a_list and name not in _ASKING | _MOVING
         if computes and not all(map(tensors_in, results)):
@@ -252,6 +279,16 @@ class Watch:
         count = Count(size)
         count.layout = self._rows
         return count
+
+
+def _looks_for_a_size(name: str, args: Sequence) -> bool:
+    """Without a dimension, `cross` takes the first of size 3, and `squeeze` all of size 1."""
+    if name.removesuffix("_") not in ("cross", "squeeze") or not (spread := splits_in(args)):
+        return False
+    if isinstance(dims := args[-1], Tensor) or dims is None:
+        return True
+    dims, count = [dims] if isinstance(dims, int) else dims, len(shape_of(spread[0]))
+    return any(dim % count == spread[0].axis for dim in dims)
 
 
 def _has_the_count(value: Any) -> bool:

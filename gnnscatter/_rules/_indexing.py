@@ -160,7 +160,10 @@ def _normal(entry: Any, x: Tensor) -> Any:
     """An entry of a subscript of `x`: None, `...`, an int, a slice, or a tensor with dimensions."""
     if isinstance(entry, bool):
         raise_unsupported("True or False as a subscript")
-    if entry is None or entry is ... or isinstance(entry, int | slice):
+    if isinstance(entry, slice):  # a formula must not keep a bound that could change
+        bounds = entry.start, entry.stop, entry.step
+        return slice(*(int(n) if isinstance(n, Tensor) else n for n in bounds))
+    if entry is None or entry is ... or isinstance(entry, int):
         return entry
     entry = entry if isinstance(entry, Tensor) else torch.as_tensor(entry)
     if not entry.dim():
@@ -204,7 +207,7 @@ def _getitem(func: Any, x: Tensor, key: Any) -> Tensor:
         first, last = dims[place], dims[place] + entry.dim() - 1
         return x.flatten(first, last)[tuple(replaced(key, place, entry.flatten()))]
     dim = sum(not isinstance(each, int) for each in key[:place])
-    if any(each is not _ALL for each in rest):
+    if any(not isinstance(each, slice) or each != _ALL for each in rest):
         x = x[tuple(rest)]
     if isinstance(entry, int):
         assert isinstance(x, RowShardedTensor)

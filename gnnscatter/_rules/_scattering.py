@@ -11,7 +11,7 @@ from .._control import note_held
 from .._job import current_job
 from .._kernels import ACCUMULATOR
 from .._plan import Plan, state_of_plan
-from ..ops import dist_scatter, reduce_rows
+from ..ops import dist_scatter, is_reduced_in_tiles, reduce_rows
 from ..partition import Partition
 from ..tensor import (
     ALL_ROWS,
@@ -86,7 +86,8 @@ def _combine(out: Tensor, dim: int, index: Tensor, src: Tensor, how: str, with_o
     size, adds = shape_of(out)[dim], how == "sum" and with_own
     if not isinstance(out, RowShardedTensor):
         note_held(ALL_ROWS, out.nbytes)
-    if adds and not isinstance(out, RowShardedTensor) and src.formula is None:
+    is_in_tiles = is_reduced_in_tiles(src)
+    if adds and not isinstance(out, RowShardedTensor) and not is_in_tiles:
         check_positions(positions, size)
         rows = src.own.movedim(dim, 0)
         wide = ACCUMULATOR.get(rows.dtype, rows.dtype)
@@ -96,10 +97,10 @@ def _combine(out: Tensor, dim: int, index: Tensor, src: Tensor, how: str, with_o
         out.add_(sum_over_ranks(mine).movedim(0, dim).to(out.dtype))
         return
     target = out.rows if isinstance(out, RowShardedTensor) else Layout.even(size)
-    own, local = rows_of(out, target, dim) if with_own and not adds else None, None
-    if src.formula is not None:
+    own = rows_of(out, target, dim) if with_own and not adds else None
+    if is_in_tiles:
         local = reduce_rows(src, plan := entries.plan(positions, target), how, own)
-    if local is None:
+    else:
         rows = src.own.movedim(dim, 0)
         if own is not None:
             ids = traced(Tensor.to, target.ids, positions.device)

@@ -10,6 +10,7 @@ from ._dropout import random_seed as random_seed
 from ._fixed_weights import UNWEIGHTED, FixedWeights
 from ._formulas import at_once as at_once
 from ._formulas import gather_rows as gather_rows
+from ._formulas import is_reduced_in_tiles as is_reduced_in_tiles
 from ._formulas import is_worth_a_formula as is_worth_a_formula
 from ._formulas import reduce_rows as reduce_rows
 from ._formulas import row_wise as row_wise

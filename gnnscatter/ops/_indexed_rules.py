@@ -26,7 +26,7 @@ from ..tensor import (
     split,
     traced,
 )
-from ._formulas import gather_rows, is_worth_a_formula, reduce_rows
+from ._formulas import gather_rows, is_reduced_in_tiles, is_worth_a_formula, reduce_rows
 from ._rows import checked_reduction
 from ._whole_graph import Own, rows_for
 
@@ -175,11 +175,12 @@ def _by_entries(function: Callable, given: dict[str, Any], to_rows: bool) -> Ten
 def _of_a_formula(given: dict[str, Any], entries: Layout) -> Tensor | None:
     """Collective. The scatter by a plan of these entries, unless it is to get stored rows."""
     src, plan = given["src"], given["index"]
-    if getattr(src, "formula", None) is None or not _takes_formulas(plan):
+    if not isinstance(src, RowShardedTensor) or not _takes_formulas(plan):
         return None
     with checking():
         reduce = checked_reduction(given.get("reduce", "sum"))
-    return reduce_rows(src, plan, reduce) if entries.same(src.rows) else None
+    is_in_tiles = is_reduced_in_tiles(src) and entries.same(src.rows)
+    return reduce_rows(src, plan, reduce) if is_in_tiles else None
 
 
 def _target(size: Any, entries: Layout) -> Layout:

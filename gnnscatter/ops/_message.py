@@ -17,7 +17,7 @@ from .._torchlib import Call, checking, is_direct, raise_on_all_ranks
 from ..comm import all_reduce_op
 from ..graph import DistGraph, check_graph, topology_of
 from ..tensor import DistTensor, Layout, RowShardedTensor, aligned, run_rule, split
-from ._formulas import gather_rows, reduce_rows
+from ._formulas import gather_rows, is_reduced_in_tiles, reduce_rows
 from ._indexed import dist_gather, dist_scatter
 from ._rows import checked_reduction, local_rows
 from ._whole_graph import on_local_rows, with_rule
@@ -103,7 +103,9 @@ def _pass_messages(
     def reduced(messages: Tensor) -> None:
         messages = aligned(messages, layout, dim)
         kept = messages.own if return_messages else None
-        if (y := reduce_rows(messages, graph.dst, reduce, may_store=False)) is None:
+        if not return_messages and is_reduced_in_tiles(messages, is_a_message=True):
+            y = reduce_rows(messages, graph.dst, reduce)
+        else:
             with _compat.without_torch_function():
                 y = dist_scatter(messages.own, graph.dst, dim=dim, reduce=reduce)
         results.extend((y, kept))

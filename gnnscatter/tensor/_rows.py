@@ -6,6 +6,7 @@ gradient from each rank.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
@@ -13,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from .._compat import was_made_since, without_torch_function
+from .._compat import replaying_views, was_made_since, without_torch_function
 from .._control import note_held, operation
 from .._job import current_job
 from .._level import level
@@ -72,7 +73,8 @@ def split(local: Tensor, rows: Layout, axis: int) -> RowShardedTensor:
         if is_new and type(local) is Tensor and __name__ not in node.metadata:
             node.metadata[__name__] = True
             return wrap_local_rows(local, rows, axis)
-        view = local.as_subclass(Tensor)
+        with replaying_views() if not local.numel() else contextlib.nullcontext():
+            view = local.as_subclass(Tensor)
     pass_on(local, view)
     return wrap_local_rows(view, rows, axis)
 

@@ -338,6 +338,53 @@ def test_callbacks_of_a_backward(x):
     assert c.current_backward() == -1 and 0 <= events[0] != events[4]
 
 
+def test_the_code_of_a_function_is_told_from_other_code(x):
+    seen = []
+
+    class Noting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(c.in_a_functions_forward())
+            return x.clone()
+
+    with torch.inference_mode():
+        assert not c.in_a_functions_forward()
+    x = x.detach().requires_grad_()
+    assert not c.is_a_checkpoint(Noting.apply(x).grad_fn) and seen == [True]
+    assert c.is_a_checkpoint(checkpoint(torch.sin, x, use_reentrant=True).grad_fn)
+
+
+def test_a_backward_knows_which_gradients_are_wanted(x):
+    seen = []
+
+    class Noting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, _, a, b, constant):
+            return a + b
+
+        @staticmethod
+        def backward(ctx, grad):
+            seen.append(c.wanted_gradients(ctx))
+            return None, grad, grad, None
+
+    a, b = (x.detach().requires_grad_() for _ in "ab")
+    y = Noting.apply(None, a * 2, b * 2, x.detach()).sum()
+    torch.autograd.grad(y, a, retain_graph=True), y.backward()
+    assert seen == [[True, False, False], [True, True, False]]
+
+
+def test_a_scripts_attribute_is_set():
+    script = torch.jit.script(torch.nn.Dropout())
+    c.set_script_attribute(script.forward.owner, "training", False)
+    assert not script.training
+
+
+def test_the_saved_tensors_hook():
+    assert c.saved_tensors_hook() is None
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.detach):
+        assert c.saved_tensors_hook() is torch.clone
+
+
 def test_views_are_replayed(x):
     with c.replaying_views():
         view = (base := x * 1).view(1, 3)

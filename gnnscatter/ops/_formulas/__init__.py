@@ -10,7 +10,14 @@ _formula   a DistTensor's formula, and extending it by a step
 _edges     reading nodes by an edge's end, and reducing into them
 """
 
-from ._edges import gather_rows, is_worth_a_formula, reduce_rows
+from ._edges import gather_rows, is_reduced_in_tiles, is_worth_a_formula, reduce_rows
 from ._formula import at_once, row_wise
 
-__all__ = ["at_once", "gather_rows", "is_worth_a_formula", "reduce_rows", "row_wise"]
+__all__ = [
+    "at_once",
+    "gather_rows",
+    "is_reduced_in_tiles",
+    "is_worth_a_formula",
+    "reduce_rows",
+    "row_wise",
+]

@@ -18,11 +18,11 @@ from ..._job import current_job
 from ..._kernels import ACCUMULATOR
 from ..._plan import Plan, gather, per_row, scatter
 from ..._torchlib import Call, is_direct
-from ...tensor import Layout, RowShardedTensor
+from ...tensor import Layout, RowShardedTensor, everywhere
 from .._rows import rows_back, rows_first
 from . import _formula
 from ._ends import End
-from ._formula import Formula, formula_of, read
+from ._formula import Formula, formula_of, may_have_formulas, read
 from ._run import Reduction, hollow, ties_of, with_history, with_values
 from ._tape import Step, Tape, Value, needed_steps
 
@@ -86,22 +86,29 @@ def _fetch(waiting: list[Tensor], table: Tensor, end: End) -> None:
         table.data = gather(_GATHER, waiting.pop(), *end.gathering)
 
 
-def reduce_rows(
-    src: RowShardedTensor, plan: Plan, how: str, own: Tensor | None = None, may_store: bool = True
-) -> Tensor | None:
+def is_reduced_in_tiles(src: RowShardedTensor, is_a_message: bool = False) -> bool:
+    """Collective. Whether `src` is a formula for `reduce_rows`, and not one that is better stored.
+
+    A rank may have evaluated it alone, such as to print it, so the ranks have to agree.
+    """
+    if not (is_a_message or may_have_formulas(src.rows)):
+        return False
+    with without_torch_function():
+        formula = formula_of(src) if src.dtype in ACCUMULATOR else None
+    if formula is not None and not is_a_message:
+        is_narrow = formula.tape.result.row_bytes < _formula.NARROW
+        formula = None if is_narrow or _updates_a_state(formula.tape) else formula
+    return everywhere("choosing tiles", formula is not None)
+
+
+def reduce_rows(src: RowShardedTensor, plan: Plan, how: str, own: Tensor | None = None) -> Tensor:
     """Collective, in a rule. `dist_scatter` of a formula, as this rank's plain rows.
 
-    `own` has a further entry for each of this rank's nodes. The result is None, with nothing sent,
-    if `src` is no formula, or is one that is better stored and `may_store` allows that.
+    `own` has a further entry for each of this rank's nodes.
     """
     with without_torch_function():
-        if (formula := formula_of(src)) is None or src.dtype not in ACCUMULATOR:
-            return None
-        tape = formula.tape
-        if may_store and (tape.result.row_bytes < _formula.NARROW or _updates_a_state(tape)):
-            return None
         own = None if own is None else rows_first(own, src.axis)
-        return rows_back(_reduced(formula, plan, how, own).to(src.dtype), src.axis)
+        return rows_back(_reduced(src.formula, plan, how, own).to(src.dtype), src.axis)
 
 
 @operation(_SCATTER.name)

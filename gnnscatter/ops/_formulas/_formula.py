@@ -186,11 +186,16 @@ def _axis_of(y: Tensor, axis: Axis) -> int:
     return axis % y.dim() if isinstance(axis, int) else axis(y)
 
 
+def may_have_formulas(rows: Layout) -> bool:
+    """At a glance, and alike on all ranks. `dist_message` has them on smaller graphs too."""
+    return is_large(rows, _WIDEST_ROW, current_job().device)
+
+
 def _may_wait(operands: list[RowShardedTensor], rows: Layout, in_place: bool) -> bool:
     """Whether the result may be a formula. Operands that should not stay one are evaluated."""
     if all(x.formula is None for x in operands):
         is_of_edges = bool(rows.ends) and not in_place
-        return is_of_edges and is_large(rows, _WIDEST_ROW, current_job().device) and is_direct()
+        return is_of_edges and may_have_formulas(rows) and is_direct()
     for x in operands:
         # The model comes back to these rows after they were used: they are its state.
         if (formula := formula_of(x)) and formula.tape.result.is_swept and not formula.only_reads:
@@ -299,5 +304,6 @@ def _recorded(
     args, kwargs = mapped((args, kwargs), Tensor, value_of)
     kind = device.type
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    step = Step(function, args, kwargs, inputs, results, torch.is_grad_enabled(), autocast)
+    modes = torch.is_grad_enabled(), autocast, torch.get_default_dtype()
+    step = Step(function, args, kwargs, inputs, results, *modes)
     return step, [*steps.values(), step], leaves, learned

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._compat import version
+from ..._compat import version, wanted_gradients
 from ..._kernels import Like, plain
 from ..._plan import per_row
 from .._linear import linear, outer_sum
@@ -195,20 +195,26 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        (tape, values, held, into), needs = ctx.work, ctx.needs_input_grad[1:]
+        (tape, values, held, into), needs = ctx.work, wanted_gradients(ctx)
         if grad is None:
             return (None,) * (1 + len(needs))
         sums, *saved = ctx.saved_tensors
         is_differentiated, leaves = torch.is_grad_enabled(), dict(zip(values, saved, strict=True))
         _begin_sweep(tape, leaves)
         with unseen(tape.device), torch.enable_grad():
-            learned = [value for value, need in zip(values, needs, strict=False) if need]
+            learned = [value for value, x in leaves.items() if x.requires_grad]
+            wanted = [value for value, need in zip(values, needs, strict=False) if need]
             watched = [value for value in held if value.is_watched]
             leaves |= {value: _watched_rows(tape, leaves, learned, value) for value in watched}
+            wanted += watched
+            if not wanted:
+                return (None,) * (1 + len(needs))
             for value in *learned, *watched:
                 # A view, so that a gradient stops here even if one leaf was made from another.
-                x = leaves[value]
-                leaves[value] = x.view_as(x) if is_differentiated else x.detach().requires_grad_()
+                x, needed = leaves[value], value in wanted
+                leaves[value] = (
+                    x.view_as(x) if is_differentiated else x.detach().requires_grad_(needed)
+                )
             run = _Run(tape.up_to(tape.result, leaves), leaves, into)
             done = [sums] if sums is not None and not watched else None
             if not run.needs_sums:
@@ -217,11 +223,11 @@ class _Recomputed(torch.autograd.Function):
             with torch.set_grad_enabled(is_differentiated):
                 pairs = run.pulled_back(sums, grad)
             roots, seeds = zip(*pairs, strict=True)
-            inputs = [leaves[value] for value in (*learned, *watched)]
+            inputs = [leaves[value] for value in wanted]
             grads = torch.autograd.grad(
                 roots, inputs, seeds, create_graph=is_differentiated, allow_unused=True
             )
-        found = dict(zip((*learned, *watched), grads, strict=True))
+        found = dict(zip(wanted, grads, strict=True))
         return None, *map(found.get, (*values, *held))
 
 

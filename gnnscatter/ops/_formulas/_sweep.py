@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._compat import saved_tensors_hook, without_torch_function
+from ..._compat import saved_tensors_hook, wanted_gradients, without_torch_function
 from ..._kernels import ACCUMULATOR, Like, Lookup, kernels_for, plain
 from .._rows import accumulator
 from ._ends import End, Tiling, rows_in
@@ -245,7 +245,7 @@ class _Swept(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         sweep, inputs = ctx.sweep, ctx.saved_tensors
-        wanted = [place for place, need in enumerate(ctx.needs_input_grad[1:]) if need]
+        wanted = [place for place, need in enumerate(wanted_gradients(ctx)) if need]
         given = {place: grad for place, grad in enumerate(grads) if grad is not None}
         tables = {port.tensor for _, port in sweep.writes if port.end}
         found = {}

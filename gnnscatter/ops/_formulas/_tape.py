@@ -63,6 +63,7 @@ class Step(NamedTuple):
     results: Sequence[Value]
     grad: bool = True
     autocast: torch.dtype | None = None
+    default_dtype: torch.dtype | None = None
 
 
 class Tape(NamedTuple):
@@ -102,14 +103,18 @@ def mapped(tree: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
 
 def replay(steps: Sequence[Step], known: dict[Value, Tensor], device: torch.device) -> None:
     """Add the steps' results to `known`. Call it with autocast off."""
-    find = known.__getitem__
-    for function, args, kwargs, _, results, grad, autocast in steps:
+    find, usual = known.__getitem__, torch.get_default_dtype()
+    for function, args, kwargs, _, results, grad, autocast, default in steps:
         args, kwargs = mapped(args, Value, find), kwargs and mapped(kwargs, Value, find)
-        if grad and autocast is None:
+        if grad and autocast is None and default in (None, usual):
             found = function(*args, **kwargs)
         else:
             casting = torch.autocast(device.type, autocast, bool(autocast), cache_enabled=False)
-            with torch.set_grad_enabled(grad and torch.is_grad_enabled()), casting:
-                found = function(*args, **kwargs)
+            torch.set_default_dtype(default or usual)
+            try:
+                with torch.set_grad_enabled(grad and torch.is_grad_enabled()), casting:
+                    found = function(*args, **kwargs)
+            finally:
+                torch.set_default_dtype(usual)
         for value, rows in zip(results, [found] if isinstance(found, Tensor) else found):  # noqa: B905
             known.setdefault(value, rows)
