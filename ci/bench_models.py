@@ -18,26 +18,30 @@ import re
 import statistics
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from scipy.spatial import cKDTree
-from torch import nn
+from torch import Tensor, nn
 
 import gnnscatter as gs
 
+Run = Callable[[], Any]
 
-def mlp(inputs, width, *more):
+
+def mlp(inputs: int, width: int, *more: nn.Module) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, width), *more)
 
 
 class Edges(nn.Module):
-    def __init__(self, width):
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(mlp(2 * width + 4, width) for _ in range(2))
 
-    def forward(self, x, edge_index, edge_attr):
+    def forward(self, x: Tensor, edge_index: Tensor, edge_attr: Tensor) -> Tensor:
         source, target = edge_index
         for layer in self.layers:
             messages = layer(torch.cat([x[source], x[target], edge_attr], 1))
@@ -46,7 +50,7 @@ class Edges(nn.Module):
 
 
 class Mesh(nn.Module):
-    def __init__(self, width):
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.encoder = mlp(4, width, nn.LayerNorm(width))
         self.blocks = nn.ModuleList(
@@ -54,7 +58,7 @@ class Mesh(nn.Module):
             for _ in range(4)
         )
 
-    def forward(self, x, edge_index, edge_attr):
+    def forward(self, x: Tensor, edge_index: Tensor, edge_attr: Tensor) -> Tensor:
         (source, target), state = edge_index, self.encoder(edge_attr)
         for of_edges, of_nodes in self.blocks:
             state = state + of_edges(torch.cat([x[source], x[target], state], 1))
@@ -62,13 +66,13 @@ class Mesh(nn.Module):
         return x
 
 
-def gradients(model, loss):
+def gradients(model: nn.Module, loss: Tensor) -> Tensor:
     model.zero_grad()
     loss.backward()
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
 
-def training(kind, width, nodes, degree):
+def training(kind: type, width: int, nodes: int, degree: int) -> list[Run]:
     points = torch.rand(nodes, 3).numpy()
     points = points[cKDTree(points).indices]  # near ones get close numbers
     sources = torch.from_numpy(cKDTree(points).query(points, degree + 1)[1][:, 1:]).flatten()
@@ -83,7 +87,7 @@ def training(kind, width, nodes, degree):
     ]
 
 
-def sevennet(cells, trains=False):
+def sevennet(cells: int, trains: bool = False) -> list[Run]:
     from ase.build import bulk
     from ase.neighborlist import neighbor_list
     from sevenn.calculator import SevenNetCalculator
@@ -97,7 +101,7 @@ def sevennet(cells, trains=False):
     ours = graph.edge_index, gs.DistTensor.from_global(plain[1], graph.edge_index.partition)
     ours += (gs.DistTensor.from_global(plain[2], graph.partition),)
 
-    def step(model, edge_index, vectors, numbers):
+    def step(model: nn.Module, edge_index: Tensor, vectors: Tensor, numbers: Tensor) -> Tensor:
         data = {"edge_index": edge_index, "edge_vec": vectors.clone(), "atomic_numbers": numbers}
         data |= {"num_atoms": torch.tensor(len(atoms)), "cell_volume": torch.tensor(1.0)}
         forces = model(data)["inferred_force"]
@@ -110,14 +114,14 @@ def sevennet(cells, trains=False):
     return [lambda: step(model, *ours), lambda: step(alone, *plain)]
 
 
-def peak_bytes(reset=False):
+def peak_bytes(reset: bool = False) -> int:
     if reset:
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
-def measured(run, calls):
+def measured(run: Run, calls: int) -> tuple[Any, float, int]:
     """Collective. A result, the median seconds of a call, and all ranks' extra peak."""
     before, times = peak_bytes(reset=True), []
     for _ in range(calls + 1):
@@ -128,8 +132,8 @@ def measured(run, calls):
     return result, statistics.median(times[1:]), int(extra)
 
 
-def on_all_cores(run):
-    def alone():
+def on_all_cores(run: Run) -> Run:
+    def alone() -> Any:
         if dist.get_rank():
             return None
         torch.set_num_threads((threads := torch.get_num_threads()) * dist.get_world_size())
@@ -140,7 +144,7 @@ def on_all_cores(run):
     return alone
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", default="edges,mesh,sevennet,forces,pair")
     parser.add_argument("--cells", type=int, default=5)

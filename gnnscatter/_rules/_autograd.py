@@ -134,8 +134,11 @@ def _set_data(func: Any, x: Any, data: Tensor) -> None:
     """`Module.to` and some optimizers do this to a parameter."""
     with torch.no_grad():
         if isinstance(x, RowShardedTensor):
-            x.own  # noqa: B018, so that no formula is left to give it other rows
-            x.own = _plainly(Tensor.detach, own := own_rows(data, x.rows, x.axis))
+            own = _plainly(Tensor.detach, own_rows(data, x.rows, x.axis))
+            if _plainly(Tensor.requires_grad.__get__, x.own):  # type: ignore[attr-defined]
+                _plainly(func, x.own, own)  # which keeps its history
+            else:
+                x.own = own
             _plainly(func, x, wrap_local_rows(own, x.rows, x.axis))
             data = x.own
         else:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import swap_contents, transforms_active, without_torch_function
+from .._compat import functions_named, swap_contents, transforms_active, without_torch_function
 from .._level import level
 from ..tensor import (
     Count,
@@ -30,16 +30,22 @@ from ..tensor import (
 from ._elements import pointwise
 from ._factories import parsed_size
 from ._shapes import concatenate
-from ._table import DIRECT, name_of, rule, rule_for
+from ._table import DIRECT, name_of, rule_for
 
-_MANY_ROWS = 1024
-FILLED: dict[Any, Any] = {}
-rule("zeros ones empty full new_zeros new_ones new_empty new_full", FILLED)(name_of)
-_CONVERTING, _SCATTERING = {}, {}  # type: ignore[var-annotated]
-rule("to type_as float double half bfloat16", _CONVERTING)(name_of)
-rule("index_add index_reduce scatter_add scatter_reduce scatter", _SCATTERING)(name_of)
-rule("index_add_ index_reduce_ scatter_add_ scatter_reduce_ scatter_", _SCATTERING)(name_of)
-rule("index_put index_put_", _SCATTERING)(name_of)
+_MANY_ROWS, _MANY_ELEMENTS = 1 << 10, 1 << 16
+
+
+def _functions(names: str) -> set[Any]:
+    return {function for name in names.split() for function in functions_named(name)}
+
+
+FILLED = _functions("zeros ones empty full new_zeros new_ones new_empty new_full")
+_CONVERTING = _functions(
+    "to type_as float double half bfloat16 clone zeros_like ones_like empty_like"
+)
+_GATHERING = _functions("__getitem__ index_select")
+_SCATTERS = "index_add index_reduce index_put scatter scatter_add scatter_reduce "
+_SCATTERING = _functions(_SCATTERS + _SCATTERS.replace(" ", "_ "))
 #: By their ids, the tensors that have not been used yet. Each has its value as `fill`.
 UNUSED: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -75,7 +81,8 @@ def at_first_use(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     spread = [x for x in splits_in(args, kwargs) if id(x) not in UNUSED]
     target: Any = args[0] if args and id(args[0]) in UNUSED else None
     with without_torch_function():
-        if func in _CONVERTING and len(unused) == 1 and target is not None:
+        is_alike = func in _CONVERTING and not kwargs.get("requires_grad")
+        if is_alike and len(unused) == 1 and target is not None:
             others, options = map_tensors(
                 lambda x: x.outline if isinstance(x, RowShardedTensor) else x, (args[1:], kwargs)
             )
@@ -87,7 +94,10 @@ def at_first_use(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         elif spread and rule_for(func) in _READING and written_by(func, args, kwargs) is None:
             return map_tensors(lambda x: _whole(x) if id(x) in UNUSED else x, (args, kwargs))
     for x in unused:
-        if isinstance(func, str) and id(x) in UNUSED:  # a DistTensor's own method
+        is_own = isinstance(func, str)  # a DistTensor's own method
+        if id(x) in UNUSED and (
+            is_own or (_is_free_to_spread() and shape_of(x).numel() >= _MANY_ELEMENTS)
+        ):
             _become(x, x.rows, x.axis)
         make_plain(x)
     return args, kwargs
@@ -104,10 +114,13 @@ def _place_of(func: Any, x: Any, args: tuple, kwargs: dict, spread: list) -> Any
         if len(shape_of(lead)) > 1 and dim != lead.axis:  # within each row, as for a one-hot code
             return (lead.rows, lead.axis) if shape[lead.axis] == lead.rows.total else None
         rows = lead.rows.end_with(shape[dim])
-        # On the whole-graph level, no program can tell rows from a whole tensor.
-        if rows is None and dim == x.axis and level.call and not level.call.is_rank_local:
+        if rows is None and dim == x.axis and _is_free_to_spread():
             rows = x.rows
         return rows and (rows, dim)
+    if func in _GATHERING:
+        dim = 0 if func is Tensor.__getitem__ else (*args, kwargs.get("dim"))[1] % len(shape)  # type: ignore[operator]
+        is_by_an_end = func is not Tensor.__getitem__ or args[1] is lead
+        return (rows, dim) if is_by_an_end and (rows := lead.rows.end_with(shape[dim])) else None
     if func is Tensor.__setitem__:
         axis = lead.axis
     elif rule_for(func) is pointwise and written_by(func, args, kwargs) is x:
@@ -118,12 +131,17 @@ def _place_of(func: Any, x: Any, args: tuple, kwargs: dict, spread: list) -> Any
     return (lead.rows, axis) if fits else None
 
 
+def _is_free_to_spread() -> bool:
+    """On the whole-graph level, no program can tell rows from a whole tensor."""
+    return level.call is not None and not level.call.is_rank_local
+
+
 def _whole(x: Any) -> Tensor:
     return x.fill.expand([int(n) for n in shape_of(x)])
 
 
 def _become(x: Any, rows: Layout, axis: int) -> None:
-    with without_torch_function():
+    with without_torch_function(), torch.inference_mode(x.fill.is_inference()):
         x.own = (
             _whole(x).narrow(axis, 0, len(rows.ids)).clone(memory_format=torch.contiguous_format)
         )
@@ -131,10 +149,10 @@ def _become(x: Any, rows: Layout, axis: int) -> None:
     del UNUSED[id(x)], x.fill
 
 
-def make_plain(x: Tensor) -> None:
+def make_plain(x: Any) -> None:
     """If it is still unused."""
     if UNUSED.pop(id(x), None) is not None:
-        with without_torch_function():
+        with without_torch_function(), torch.inference_mode(x.fill.is_inference()):
             swap_contents(x, _whole(x).clone(memory_format=torch.contiguous_format))
 
 

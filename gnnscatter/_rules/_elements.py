@@ -129,7 +129,7 @@ def _convert(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     "__rsub__ __rdiv__ __rtruediv__ __rpow__ __floordiv__ __rfloordiv__ __mod__ __rmod__ "
     "__iadd__ __isub__ __imul__ __itruediv__ __idiv__ __iand__ __ior__ __ixor__ __ipow__ "
     "__ifloordiv__ __imod__ __pow__ fmax fmin isreal real lerp_ true_divide_ byte short "
-    "floor_divide_"
+    "floor_divide_ polar complex"
 )
 def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     return by_element(row_wise, func, args, kwargs)

@@ -79,12 +79,14 @@ class _Known(NamedTuple):
         results: as the graph returns them, with no rows in dimension `axis`.
         attributes: the path and the description of each attribute that it has read.
         row_bytes: of its widest tensor.
+        cut_off: for each tensor among the arguments, whether it has a gradient, and gets none here.
     """
 
     results: Any
     axis: int
     attributes: list[tuple[Sequence[str], Any]]
     row_bytes: int
+    cut_off: list[bool]
 
 
 # Each entry has the graph, so that its id stays its own.
@@ -108,7 +110,8 @@ def as_one_step(code: Generated, args: Sequence) -> Any:
         run_rule(lambda: _known.update({key: (code.graph, _worked_out(code, args))}), (), {})
     if (known := _known[key][1]) is None:
         return None
-    rows = spread[0].rows
+    rows, cut_off = spread[0].rows, iter(known.cut_off)
+    args = map_tensors(lambda x: x.detach() if next(cut_off) else x, tuple(args))
 
     def rule(*args: Any) -> Any:
         args = map_tensors(lambda x: aligned(x, rows, x.axis) if splits_in(x) else x, args)
@@ -220,7 +223,19 @@ def _worked_out(code: Generated, args: Sequence) -> _Known | None:
         return None
     with without_torch_function():
         samples = map_tensors(lambda y: y.own.detach().requires_grad_(y.own.requires_grad), results)
-    return _Known(samples, found[0].axis, watch.attributes, watch.row_bytes)
+        cut_off = _cut_off(locals_in(tensors_in(args)), locals_in(found))
+    return _Known(samples, found[0].axis, watch.attributes, watch.row_bytes, cut_off)
+
+
+def _cut_off(inputs: list[Tensor], results: Sequence[Tensor]) -> list[bool]:
+    learned, roots = ([x for x in each if x.requires_grad] for each in (inputs, results))
+    if not roots:
+        return [False] * len(inputs)
+    grads = torch.autograd.grad(
+        roots, learned, list(map(torch.ones_like, roots)), allow_unused=True
+    )
+    unreached = {id(x) for x, grad in zip(learned, grads, strict=True) if grad is None}
+    return [id(x) in unreached for x in inputs]
 
 
 def _memory_of(x: Tensor) -> Any:

@@ -78,11 +78,15 @@ def interpret(script: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         from ._dispatch import RowShardingMode  # which is built on this module
 
         with with_torch_function(), RowShardingMode():
-            return _run(script.inlined_graph, [*owner, *args], {}, watch)[0]
+            return whole_graph([*owner, *args], watch)
+
+    def whole_graph(args: list, watch: Watch | None) -> Any:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):  # also if it raises under no_grad
+            return _run(script.inlined_graph, args, {}, watch)[0]
 
     code = Generated(script.graph, getattr(script, "owner", None), script, in_a_rule)
     found = as_one_step(code, given[len(owner) :])
-    return _run(script.inlined_graph, given, {}, None)[0] if found is None else found
+    return whole_graph(given, None) if found is None else found
 
 
 def _run(block: Any, given: list, values: dict[int, Any], watch: Watch | None) -> list:
@@ -135,6 +139,14 @@ def _step(node: Any, args: list, values: dict[int, Any], watch: Watch | None) ->
             return carried
         case "prim::RaiseException":
             raise torch.jit.Error(args[0])
+        case "prim::CreateObject" if str(node.output().type()).endswith("grad_mode.no_grad"):
+            return [torch.no_grad()]
+        case "prim::SetAttr" if isinstance(args[0], torch.no_grad):
+            return []
+        case "prim::Enter":
+            return [args[0].__enter__()]
+        case "prim::Exit":
+            return [args[0].__exit__(None, None, None)]
         case "aten::warn":
             return []
         case "prim::NumToTensor":  # how a traced graph holds a size

@@ -259,6 +259,16 @@ def _of_matrices(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return along(func, x, (-2, -1), *args, **kwargs)
 
 
+@rule("view_as_complex")
+def _as_complex(func: Any, x: Tensor) -> Tensor:
+    return along(func, x, -1)
+
+
+@rule("view_as_real")
+def _as_real(func: Any, x: RowShardedTensor) -> Tensor:
+    return row_wise(func, (x,), {}, x.rows, x.axis)
+
+
 @rule("diagonal")
 def _diagonal(func: Any, x: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     return along(func, x, (dim1, dim2), offset, dim1, dim2)

@@ -151,6 +151,8 @@ def row_wise_cases():
         ),
         "cross": lambda c: torch.cross(c.x[c.s][:, :3], c.e[:, :3]),
         "types": lambda c: c.x[c.s].double().type_as(c.e) * (c.x[c.t] > 0).float(),
+        "detached": lambda c: (c.x[c.s] * c.e).detach() + c.x[c.s],
+        "complex": lambda c: torch.view_as_real(torch.polar(c.x[c.s].abs(), c.e).square()).sum(2),
         "in place": in_place,
         "partly without grad": partly_without_grad,
         "transposed": transposed,
@@ -198,6 +200,20 @@ def changes():
             c.e += c.messages()
             c.x = c.x + scatter(c.e, c.t, 0, c.x.size(0)) / 9
         return c.x
+
+    def its_data(c):
+        h, g = c.lin(c.x), c.messages()
+        h.data, g.data = h.data.sign(), g.data.sign()
+        return c.summed(h[c.s] * g)
+
+    def an_end_that_is_kept(c):
+        if not isinstance(c.x, gs.DistTensor):
+            kept, y = [c.x[c.t]], c.summed(c.x[c.s] * c.e)
+        else:
+            kept = []
+            y = gs.dist_message(lambda u, v, e: kept.append(v) or u * e, c.x, c.edge_index, c.e)
+        c.x += y
+        return c.x, kept[0]
 
     def a_bound(c):
         first = torch.tensor(0)
@@ -400,10 +416,10 @@ def large(mesh):
         y.sum().backward()
         with gs.profile() as profile:
             messages.std(0)
+            left = weakref.ref(messages.local)
+            del messages
+            assert left() is None
             y.flip(0)
-        left = weakref.ref(messages.local)
-        del messages
-        assert left() is None
     finally:
         gc.enable()
     assert 0 < max(saved) <= x.numel()

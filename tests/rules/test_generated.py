@@ -61,6 +61,13 @@ class Reading(nn.Module):
         return u * w if bool(w.sum() > 0) else u * e
 
 
+class Stopping(nn.Module):
+    def forward(self, u, e, w):
+        with torch.no_grad():
+            gate = (e * w).sigmoid()
+        return u * gate
+
+
 class Crossing(nn.Module):
     def forward(self, u, e, w):
         return torch.cross(u[:, :3], e[:, :3]).sum(1, keepdim=True) * w
@@ -102,11 +109,11 @@ def graphs(mesh, lazily):
             assert_exact(mesh, model, [s.nodes(), s.index, s.edges()], s.nodes())
         assert analysed.call_count == 1  # for both calls
         ((_, known),) = _generated._known.values()
-        assert (known is not None) == (kind is Product)
+        assert (known is not None) == (kind in (Product, Stopping))
 
     kinds = Product, Counting, Centring, Changing, Learning, Crossing, Squeezing
     cases = [(fx.symbolic_trace, kind) for kind in kinds]
-    cases += [(torch.jit.script, kind) for kind in (*kinds, Branching, Reading)]
+    cases += [(torch.jit.script, kind) for kind in (*kinds, Branching, Reading, Stopping)]
     each_case({f"{a.__name__} {b.__name__}": (a, b) for a, b in cases}, check)
 
 
@@ -193,6 +200,10 @@ def counts(mesh):
         out[:, :WIDTH] = x
         return out
 
+    def read(model, x, s, t):
+        v = torch.ones(len(x), WIDTH, device=x.device)
+        return torch.zeros_like(v).index_add(0, t, v[s] * x[s])
+
     def one_hot(model, x, s, t):
         return x.new_zeros(len(x), WIDTH).scatter_(1, x.argmax(1, True), 1.0) * x
 
@@ -227,7 +238,19 @@ def counts(mesh):
             mesh, Sized(how, WIDTH), [s.nodes(), s.index], s.nodes() if is_rows else [None]
         )
 
-    cases = in_place, added, assigned, one_hot, by_chance, converted, stored, joined, pooled, unused
+    cases = (
+        in_place,
+        added,
+        assigned,
+        read,
+        one_hot,
+        by_chance,
+        converted,
+        stored,
+        joined,
+        pooled,
+        unused,
+    )
     each_case({how.__name__: how for how in cases}, check)
 
 

@@ -24,6 +24,7 @@ from . import _formula
 from ._ends import End
 from ._formula import Formula, formula_of, may_have_formulas, read
 from ._run import Reduction, hollow, ties_of, with_history, with_values
+from ._stored import stored
 from ._tape import Step, Tape, Value, needed_steps
 
 _GATHER, _SCATTER = Call("dist_gather"), Call("dist_scatter")
@@ -46,7 +47,7 @@ def gather_rows(
 ) -> RowShardedTensor:
     """Collective, in a rule. The formula of `x[index]`, for this rank's plain rows `x`.
 
-    With `when_used`, rows travel at the formula's first use, which must come before `x` changes.
+    With `when_used`, rows travel at the formula's first use.
     """
     with without_torch_function():
         end, own = End.of(plan), rows_first(x, axis)
@@ -56,7 +57,7 @@ def gather_rows(
         tape = Tape([Step(read, (nodes,), {}, [nodes], [rows])], rows, len(end.places), x.device)
         formula = Formula(tape, {nodes: table}, {nodes} if table.requires_grad else set())
         if when_used:
-            formula.fetch = functools.partial(_fetch, [own], formula.leaves[nodes], end)
+            formula.fetch = functools.partial(_fetch, [stored(own, 0)], table, end)
         return formula.as_tensor(entries)
 
 
@@ -74,16 +75,18 @@ class _Table(torch.autograd.Function):
         return scatter(_RETURN, grad, ctx.end.handle, ctx.end.own, "sum"), None
 
 
-def _fetch(waiting: list[Tensor], table: Tensor, end: End) -> None:
+def _fetch(waiting: list[Any], table: Tensor, end: End) -> None:
     if not waiting:
         return
+    source, own = waiting.pop()
+    source.check(own)
     # The ranks compare whether their rows need a gradient, since the backward exchanges.
     with (
         without_torch_function(),
         torch.inference_mode(table.is_inference()),
         torch.set_grad_enabled(table.requires_grad),
     ):
-        table.data = gather(_GATHER, waiting.pop(), *end.gathering)
+        table.data = gather(_GATHER, own, *end.gathering)
 
 
 def is_reduced_in_tiles(src: RowShardedTensor, is_a_message: bool = False) -> bool:

@@ -49,9 +49,10 @@ def is_large(rows: Layout, row_bytes: int, device: torch.device) -> bool:
 
 
 class Formula:
-    """How to compute one DistTensor's rows from the `leaves`, of which some are `learned`.
+    """How to compute one DistTensor's rows from the `leaves`.
 
     Attributes:
+        learned: the leaves and the steps' results that its gradient reaches.
         outline: a tensor of the rows' shape that has their history. It has no memory until
             `evaluate` makes it the rows themselves.
         base: for a view, the DistTensor that it is a view of, and the step that makes it.
@@ -67,7 +68,7 @@ class Formula:
         self.fetch: Callable[[], None] = type(None)
         self.hook, value = saved_tensors_hook(), tape.result
         if learned:
-            self.outline = with_history(tape, leaves, learned)
+            self.outline, self.learned = with_history(tape, leaves, learned), {*learned, value}
         else:
             self.outline = hollow(value.shape_for(tape.edges), value.dtype, tape.device)
         value.rows = weakref.ref(self.outline)

@@ -68,6 +68,7 @@ class _Run:
     def _input(self, value: Value) -> int:
         if value not in self._inputs:
             tensor = self._known[value]
+            assert tensor.dtype == value.dtype  # kernels trust it
             if value in self._program.ends:
                 tensor = plain(tensor.movedim(value.axis, 0) if value.axis else tensor)
             self._inputs[value] = tensor
@@ -157,15 +158,16 @@ def with_history(
 ) -> Tensor:
     """The reduction; or without one a hollow tensor, for rows that are to be filled in later.
 
-    Gradients reach the `learned` leaves. They also reach any result on the way that the user still
-    has, since its gradient may yet be asked for.
+    Gradients reach the `learned` leaves. They also reach such a result on the way if the user
+    still has it, since its gradient may yet be asked for.
     """
     given = {
         v: t.detach() if t.requires_grad and v not in learned else t for v, t in leaves.items()
     }
     held: Leaves = {}
     for step in tape.steps if learned else ():
-        held.update((v, rows) for v in step.results if (rows := _unchanged_rows(v)) is not None)
+        reached = (value for value in step.results if value in learned)
+        held.update((v, rows) for v in reached if (rows := _unchanged_rows(v)) is not None)
     return _Recomputed.apply((tape, list(given), list(held), into), *given.values(), *held.values())
 
 

@@ -53,8 +53,8 @@ class _Source:
     def __call__(self, alias: Tensor) -> None:
         if self.is_changed() and alias.untyped_storage() is self._memory():
             raise RuntimeError(
-                "rows per edge must stay as they are while results are still to be computed from "
-                f"them, but plain rows of the shape {list(alias.shape)} were changed in place; "
+                "plain rows must stay as they are while rows per edge are still to be computed "
+                f"from them, but some of the shape {list(alias.shape)} were changed in place; "
                 "change a copy, or change the DistTensor and not its .local"
             )
 
