@@ -37,6 +37,7 @@ class Partition:
     offsets: tuple[int, ...] = field(repr=False, compare=False)
     total: int = field(repr=False, compare=False)
     _numbering = None
+    _ends = ()
 
     def __init__(self, sizes: Iterable[int]) -> None:
         try:
@@ -70,10 +71,17 @@ class Partition:
 Partition.__module__ = "gnnscatter"  # the name that pickles give
 
 
-def with_numbering(partition: Partition, numbering: Numbering | None) -> Partition:
+def with_numbering(
+    partition: Partition, numbering: Numbering | None, ends: tuple = ()
+) -> Partition:
+    """If the rows are edges, `ends` are the layouts of their nodes."""
     copy = Partition(partition.sizes)
-    object.__setattr__(copy, "_numbering", numbering)
+    vars(copy).update(_numbering=numbering, _ends=ends)
     return copy
+
+
+def ends_of(partition: Partition) -> tuple:
+    return partition._ends
 
 
 def numbering_of(partition: Partition) -> Numbering | None:

@@ -17,7 +17,7 @@ from .._control import header, operation
 from .._job import current_job
 from .._plan import Plan, gather, ids_of, planned, scatter
 from .._torchlib import Call
-from ..partition import Numbering, Partition, order_of, with_numbering
+from ..partition import Numbering, Partition, ends_of, order_of, with_numbering
 from ._provenance import constant, holds, key_of, traced
 
 _OP = "DistTensor"
@@ -116,7 +116,7 @@ class Layout:
     @classmethod
     def of(cls, partition: Partition, knows_ids: bool = True) -> Layout:
         """Not collective."""
-        layout = cls(partition, None, order_of(partition))
+        layout = cls(partition, None, order_of(partition), ends_of(partition))
         layout.knows_ids = knows_ids
         return layout
 
@@ -141,7 +141,9 @@ class Layout:
         if self._order is None:
             return self.partition
         rank = current_job().graph.rank
-        return with_numbering(self.partition, Numbering(self.ids, rank, self._order, True))
+        return with_numbering(
+            self.partition, Numbering(self.ids, rank, self._order, True), self.ends
+        )
 
     @property
     def is_in_order(self) -> bool:

@@ -391,7 +391,9 @@ def by_our_operations(mesh):
         with torch.inference_mode():
             same = gs.dist_scatter(gs.dist_gather(x, target).tanh(), source)
         padded = gs.dist_scatter(gs.dist_gather(x, target * 0 - 1) + 1, source * 0 - 1, len(x))
-    assert sweeps.call_count == 3 and not profile.held
+        weights = gs.DistTensor.from_global(torch.ones(EDGES, 1), data.edge_index.partition)
+        gs.dist_scatter(weights.repeat(1, WIDTH), target)
+    assert sweeps.call_count == 4 and not profile.held
     close([y.full(), same.full(), padded.full()], [want, want, 0 * want])
 
 

@@ -15,7 +15,7 @@ from ..._torchlib import new_handle
 # Of a tile's widest tensor. On a CPU a few such tensors stay in the cache. On a GPU a pass over one
 # takes several times as long as a launch.
 _BYTES_PER_THREAD, _BYTES_ON_A_GPU = 1 << 20, 1 << 26
-_FEWEST_EDGES = 256
+_FEWEST_EDGES = 512  # else the calls of a wide formula cost more than their work
 
 
 def tile_bytes(device: torch.device) -> int:
