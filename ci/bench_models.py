@@ -129,7 +129,7 @@ def measured(run: Run, calls: int) -> tuple[Any, float, int]:
         began, result = time.perf_counter(), run()
         times.append(time.perf_counter() - began)
     dist.all_reduce(extra := torch.tensor(peak_bytes() - before))
-    return result, statistics.median(times[1:]), int(extra)
+    return result, statistics.median(times[-calls:]), int(extra)
 
 
 def on_all_cores(run: Run) -> Run:
@@ -148,7 +148,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", default="edges,mesh,sevennet,forces,pair")
     parser.add_argument("--cells", type=int, default=5)
-    parser.add_argument("--calls", type=int, default=3)
+    parser.add_argument("--calls", type=int, default=3, help="that are timed, after a first one")
     parser.add_argument("--ours-alone", action="store_true", help="for what one process cannot fit")
     args, mesh = parser.parse_args(), gs.init(device="cpu")
     warnings.simplefilter("ignore")

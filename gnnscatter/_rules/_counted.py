@@ -69,11 +69,15 @@ def sized_by_a_count(func: Any, args: tuple, kwargs: dict, known: dict[int, Layo
 
 def _unused(fill: Tensor, size: Any, rows: Layout, axis: int) -> RowShardedTensor:
     x: Any = wrap_local_rows(fill.expand(replaced(size, axis, len(rows.ids))), rows, axis)
-    x.fill, UNUSED[id(x)] = fill, x
+    x.fill, x.at_first_use, UNUSED[id(x)] = fill, _become_rows, x
     return x
 
 
-def at_first_use(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+def has_unused(values: Any) -> bool:
+    return bool(UNUSED) and any(id(x) in UNUSED for x in tensors_in(values))
+
+
+def settle(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     """Settle what the call's unused tensors are. Gives its result, or else its arguments."""
     unused: Any = [x for x in tensors_in((args, kwargs)) if id(x) in UNUSED]
     if not unused or DIRECT.get(func) in _ASKING:
@@ -90,16 +94,16 @@ def at_first_use(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
             same = fill is target.fill
             return target if same else _unused(fill, shape_of(target), target.rows, target.axis)
         if target is not None and (found := _place_of(func, target, args, kwargs, spread)):
-            _become(target, *found)
+            _become_rows(target, *found)
         elif spread and rule_for(func) in _READING and written_by(func, args, kwargs) is None:
             return map_tensors(lambda x: _whole(x) if id(x) in UNUSED else x, (args, kwargs))
     for x in unused:
-        is_own = isinstance(func, str)  # a DistTensor's own method
-        if id(x) in UNUSED and (
-            is_own or (_is_free_to_spread() and shape_of(x).numel() >= _MANY_ELEMENTS)
-        ):
-            _become(x, x.rows, x.axis)
-        make_plain(x)
+        is_large = _is_free_to_spread() and shape_of(x).numel() >= _MANY_ELEMENTS
+        # A lazy layer sets its weight's data, and a string names a DistTensor's own method.
+        if name_of(func) == "set data" or not (is_large or isinstance(func, str)):
+            make_plain(x)
+        elif id(x) in UNUSED:
+            _become_rows(x)
     return args, kwargs
 
 
@@ -140,13 +144,13 @@ def _whole(x: Any) -> Tensor:
     return x.fill.expand([int(n) for n in shape_of(x)])
 
 
-def _become(x: Any, rows: Layout, axis: int) -> None:
+def _become_rows(x: Any, *place: Any) -> None:
+    """`place` is their layout and their axis, unless those that it was made with are to stay."""
+    rows, axis = place or (x.rows, x.axis)
     with without_torch_function(), torch.inference_mode(x.fill.is_inference()):
-        x.own = (
-            _whole(x).narrow(axis, 0, len(rows.ids)).clone(memory_format=torch.contiguous_format)
-        )
-    x.rows, x.axis = rows, axis
-    del UNUSED[id(x)], x.fill
+        own = _whole(x).narrow(axis, 0, len(rows.ids))
+        x.own, x.rows, x.axis = own.clone(memory_format=torch.contiguous_format), rows, axis
+    del UNUSED[id(x)], x.fill, x.at_first_use
 
 
 def make_plain(x: Any) -> None:

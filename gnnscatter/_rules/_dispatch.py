@@ -43,7 +43,7 @@ from ..tensor import (
     whole,
     written_by,
 )
-from ._counted import FILLED, UNUSED, at_first_use, make_plain, sized_by_a_count
+from ._counted import FILLED, UNUSED, has_unused, make_plain, settle, sized_by_a_count
 from ._script import interpret
 from ._table import DIRECT, FACTORIES, Rule, name_of, rule_for
 
@@ -56,7 +56,7 @@ _READING = ("numpy", "tolist", "__array__")  # which users call in order to have
 
 def dispatch(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     if UNUSED and not level.inside_rule:
-        if isinstance(settled := at_first_use(func, args, kwargs), Tensor):
+        if isinstance(settled := settle(func, args, kwargs), Tensor):
             return settled
         args, kwargs = settled
         if callable(func) and not any(isinstance(x, DistTensor) for x in tensors_in(settled)):
@@ -177,6 +177,10 @@ class RowShardingMode(TorchFunctionMode):
         is_filling = func in FILLED and not level.inside_rule
         if is_filling and (made := sized_by_a_count(func, args, kwargs, self.layouts)) is not None:
             return made
+        if not level.inside_rule and has_unused(
+            (args, kwargs)
+        ):  # torch does not look for it among all arguments
+            return dispatch(func, args, kwargs)
         if RowShardedTensor in types or WholeTensor in types:
             if func not in FACTORIES or RowShardedTensor in types or not _has_count(args, kwargs):
                 return dispatch(func, args, kwargs)

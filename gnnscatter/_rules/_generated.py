@@ -42,6 +42,7 @@ from ..tensor import (
     tensors_in,
     wrap_local_rows,
 )
+from ._counted import has_unused
 
 _ANY = 1_000_003  # stands for the number of rows; a prime that no width will be
 _MOST_KEPT = 1024
@@ -96,7 +97,7 @@ _known: dict[tuple, tuple[Any, _Known | None]] = {}
 def as_one_step(code: Generated, args: Sequence) -> Any:
     """Collective. The results, or None unless the graph is known to treat each row alone."""
     spread = splits_in(args)
-    if not spread or any(x.rows.total != spread[0].rows.total for x in spread):
+    if not spread or has_unused(args) or any(x.rows.total != spread[0].rows.total for x in spread):
         return None
     with without_torch_function():
         if (kinds := _described(args)) is None:

@@ -244,6 +244,7 @@ class RowShardedTensor(DistTensor):
         formula: if the rows are yet to be computed, how. Reading `own` computes them.
         watch: to call when the user asks for the gradient of rows that were once a formula.
         rows, axis: their layout, and the dimension that is split.
+        at_first_use: for a new tensor that has no memory yet, gives it that.
         graph: if this is a graph's edge_index, that graph.
         was_a_graph: whether a model was given the graph itself, whose `partition` it then sees.
     """
@@ -253,6 +254,7 @@ class RowShardedTensor(DistTensor):
     axis: int
     formula: Any = None
     watch: Callable[[], None] | None = None
+    at_first_use: Callable[[Any], None] | None = None
     graph: Any = None
     was_a_graph = False
     order: Order = None
@@ -322,6 +324,8 @@ class RowShardedTensor(DistTensor):
         A leaf gives another tensor: if its rows referred to it, neither could ever be freed.
         """
         with without_torch_function():
+            if self.at_first_use is not None:
+                self.at_first_use(self)
             own, node = self.outline, self.grad_fn
             for memory, carry_over in ARRAYS and ARRAYS[:]:
                 if memory is own.untyped_storage():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from pool import formulas_everywhere
 from pyg_reference import WIDTH, Sample, assert_exact, each_case
+from scripts import assert_same_script, citations, gradients
 from torch import fx, nn
 
 import gnnscatter as gs
@@ -25,6 +26,11 @@ class Product(nn.Module):
         shape = torch.broadcast_tensors(one.new_empty(()).expand(u.shape[:-1]), e[:, 0])[0].shape
         y = torch.einsum("zi,zj,ijk->zk", u.reshape(-1, 2, 2).sum(1), e[:, :2], self.table)
         return torch.cat([y, u @ w.reshape(4, 1)], 1).reshape(shape[0], -1)
+
+
+class Slicing(nn.Module):
+    def forward(self, u, e, w):
+        return torch.cat([u[:, 2:3] * e[:, :1], u[:, 0:1].sin(), u[:, 3:9], u[:, 1:2]], 1) * w
 
 
 class Counting(nn.Module):
@@ -109,9 +115,9 @@ def graphs(mesh, lazily):
             assert_exact(mesh, model, [s.nodes(), s.index, s.edges()], s.nodes())
         assert analysed.call_count == 1  # for both calls
         ((_, known),) = _generated._known.values()
-        assert (known is not None) == (kind in (Product, Stopping))
+        assert (known is not None) == (kind in (Product, Slicing, Stopping))
 
-    kinds = Product, Counting, Centring, Changing, Learning, Crossing, Squeezing
+    kinds = Product, Slicing, Counting, Centring, Changing, Learning, Crossing, Squeezing
     cases = [(fx.symbolic_trace, kind) for kind in kinds]
     cases += [(torch.jit.script, kind) for kind in (*kinds, Branching, Reading, Stopping)]
     each_case({f"{a.__name__} {b.__name__}": (a, b) for a, b in cases}, check)
@@ -252,6 +258,31 @@ def counts(mesh):
         unused,
     )
     each_case({how.__name__: how for how in cases}, check)
+
+
+def lazy_layers(mesh):
+    class Lazy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lin = nn.LazyLinear(3000)
+
+        def forward(self, x, edge_index):
+            ones = torch.ones(edge_index.size(1) + 0, device=x.device)
+            matrix = torch.sparse_coo_tensor(edge_index, ones, (len(x), len(x)))
+            return self.lin(matrix @ x)
+
+    def script(lines):
+        data = citations()
+        data.x = torch.eye(len(data.x))  # as many features as nodes
+        data, model = lines.distribute(data), lines.parallelize(Lazy())
+        (y := model(data.x, data.edge_index)).sin().sum().backward()
+        yield y, gradients(model)
+
+    assert_same_script(mesh, script)
+
+
+def test_a_lazy_layers_weight_may_have_the_size_of_the_graph(pool):
+    pool.run(lazy_layers, 2)
 
 
 def test_a_tensor_sized_by_a_count_is_rows_if_its_use_says_so(pool):

@@ -120,30 +120,31 @@ def _reduced(formula: Formula, plan: Plan, how: str, own: Tensor | None) -> Tens
     into, tape.result.is_used = Reduction(end, how if how in ("max", "min") else None), True
     table = with_history(tape, leaves, formula.learned, into)
     if own is None and not (into.extreme and end.crosses and table.requires_grad):
-        return scatter(_SCATTER, table, end.handle, end.own, how)
-    if not into.extreme:
-        counts = scatter(_SCATTER, end.degree, end.handle, end.own, "sum") + 1
-        sums = scatter(_SCATTER, table, end.handle, end.own, "sum") + own
-        return (
-            sums / per_row(counts, sums)
-            if sums.is_floating_point()
-            else sums // per_row(counts, sums)
-        )
-    # Tied edges share the gradient equally, however many of them each rank has.
-    y = scatter(_SCATTER, table.detach(), end.handle, end.own, how)
+        return _scattered(table, end, how)
+    if into.extreme:
+        return _extreme(formula, into, table, own)
+    counts, sums = _scattered(end.degree, end) + 1, _scattered(table, end) + own
+    divide = torch.div if sums.is_floating_point() else torch.floor_divide
+    return divide(sums, per_row(counts, sums))
+
+
+def _scattered(table: Tensor, end: End, how: Any = "sum") -> Tensor:
+    return scatter(_SCATTER, table, end.handle, end.own, how)
+
+
+def _extreme(formula: Formula, into: Reduction, table: Tensor, own: Tensor | None) -> Tensor:
+    """Collective. Tied entries share the gradient equally, however many of them each rank has."""
+    end, y = into.end, _scattered(table.detach(), into.end, into.extreme)
     if own is not None:
         own = own.to(y.dtype)
-        reached = scatter(_SCATTER, end.degree, end.handle, end.own, "sum") > 0
-        better = (torch.maximum if how == "max" else torch.minimum)(y, own.detach())
-        y = torch.where(per_row(reached, y), better, own.detach())
-    if not torch.is_grad_enabled() or not (
-        table.requires_grad or (own is not None and own.requires_grad)
-    ):
+        better = (torch.maximum if into.extreme == "max" else torch.minimum)(y, own.detach())
+        y = torch.where(per_row(_scattered(end.degree, end) > 0, y), better, own.detach())
+    learns = table.requires_grad or (own is not None and own.requires_grad)
+    if not (learns and torch.is_grad_enabled()):
         return y
-    chosen = gather(_GATHER, y, *end.gathering)
-    ties = ties_of(tape, leaves, into) * _equal(table, chosen)
-    counts = scatter(_SCATTER, ties, end.handle, end.own, "sum")
-    sums = scatter(_SCATTER, table * ties, end.handle, end.own, "sum")
+    is_chosen = _equal(table, gather(_GATHER, y, *end.gathering))
+    ties = ties_of(formula.tape, formula.leaves, into) * is_chosen
+    counts, sums = _scattered(ties, end), _scattered(table * ties, end)
     if own is not None:
         counts, sums = counts + _equal(own, y), sums + own * _equal(own, y)
     return with_values(sums / counts.clamp(min=1), y)

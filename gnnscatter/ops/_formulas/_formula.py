@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -30,7 +29,7 @@ from ...tensor import (
 from . import _ends
 from ._run import Leaves, hollow, values_of, with_history
 from ._stored import copied, stored
-from ._sweep import unseen
+from ._sweep import unheard, unseen
 from ._tape import Step, Tape, Value, mapped, replay
 
 #: Rows per edge of fewer bytes than this are stored: they cost little beside the edge's indices.
@@ -106,9 +105,8 @@ class Formula:
         with unseen(of.device), torch.enable_grad():
             replay([step], known, of.device)
         x.own, x.formula = known[value], None
-        if (
-            value.is_watched and value.is_used
-        ):  # earlier results send their gradients to the outline
+        if value.is_watched and value.is_used:
+            # Earlier results send their gradients to the outline, so that has to stay.
             self.outline.data = x.own.detach().clone()
             x.own = self.outline
             note_copy(x, base)
@@ -228,7 +226,7 @@ def _extended(
     # On no rows, torch itself tells each result's shape and type, and checks the arguments.
     empty = {key: _without_rows(x) for key, x in spread.items()}
     given = map_tensors(lambda x: empty.get(id(x), x), (args, kwargs))
-    with _unheard():
+    with unheard():
         found = getattr(function, "on_no_rows", function)(*given[0], **given[1])
     samples = tensors_in(found)
     if not samples or any(y.device != device or y.layout is not torch.strided for y in samples):
@@ -270,13 +268,6 @@ def _without_rows(x: RowShardedTensor) -> Tensor:
     shape = (*like.shape[: x.axis], 0, *like.shape[x.axis + 1 :])
     learns = like.requires_grad and not torch.is_inference_mode_enabled()
     return torch.empty(shape, dtype=like.dtype, device=like.device, requires_grad=learns)
-
-
-def _unheard() -> contextlib.AbstractContextManager:
-    """An activation checkpoint need not repeat what is dropped at once."""
-    if saved_tensors_hook() is None:
-        return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
 
 
 def _recorded(

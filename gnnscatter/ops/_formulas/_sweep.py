@@ -227,9 +227,15 @@ def unseen(device: torch.device) -> contextlib.ExitStack:
     stack.enter_context(without_torch_function())
     if torch.is_autocast_enabled(device.type):
         stack.enter_context(torch.autocast(device.type, enabled=False))
-    if saved_tensors_hook() is not None:
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t))
+    stack.enter_context(unheard())
     return stack
+
+
+def unheard() -> contextlib.AbstractContextManager:
+    """An activation checkpoint need not repeat what is dropped at once."""
+    if saved_tensors_hook() is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
 
 
 class _Swept(torch.autograd.Function):
