@@ -177,9 +177,7 @@ class RowShardingMode(TorchFunctionMode):
         is_filling = func in FILLED and not level.inside_rule
         if is_filling and (made := sized_by_a_count(func, args, kwargs, self.layouts)) is not None:
             return made
-        if not level.inside_rule and has_unused(
-            (args, kwargs)
-        ):  # torch does not look for it among all arguments
+        if not level.inside_rule and has_unused((args, kwargs)):  # `types` may not show it
             return dispatch(func, args, kwargs)
         if RowShardedTensor in types or WholeTensor in types:
             if func not in FACTORIES or RowShardedTensor in types or not _has_count(args, kwargs):

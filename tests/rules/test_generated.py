@@ -25,6 +25,7 @@ class Product(nn.Module):
         one = u.new_empty(())
         shape = torch.broadcast_tensors(one.new_empty(()).expand(u.shape[:-1]), e[:, 0])[0].shape
         y = torch.einsum("zi,zj,ijk->zk", u.reshape(-1, 2, 2).sum(1), e[:, :2], self.table)
+        y = y + torch.tensordot(e.reshape(-1, 2, 2), self.table, dims=((2, 1), (0, 1)))
         return torch.cat([y, u @ w.reshape(4, 1)], 1).reshape(shape[0], -1)
 
 

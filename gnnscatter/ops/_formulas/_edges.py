@@ -123,6 +123,7 @@ def _reduced(formula: Formula, plan: Plan, how: str, own: Tensor | None) -> Tens
         return _scattered(table, end, how)
     if into.extreme:
         return _extreme(formula, into, table, own)
+    assert own is not None
     counts, sums = _scattered(end.degree, end) + 1, _scattered(table, end) + own
     divide = torch.div if sums.is_floating_point() else torch.floor_divide
     return divide(sums, per_row(counts, sums))
