@@ -120,15 +120,15 @@ def layers(mesh):
     def summed(rows):
         return torch.zeros(10, 4).index_add_(0, edges[1], rows)
 
-    messages = edge_conv.mlp(torch.cat([x[edges[0]], x[edges[1]]], 1)).relu()
-    means = summed(messages) / edges[1].bincount(minlength=10).clamp(min=1)[:, None]
+    messages = edge_conv.linear(torch.cat([x[edges[0]], x[edges[1]]], 1)).relu()
     sums = F.linear(summed((x - x.mean(0))[edges[0]]), centred.weight, centred.bias)
     data = gs.distribute(gs.io.GraphData(edges, 10, x=x))
     graph = gs.DistGraph.from_global(edges, 10)
-    for layer, want in (edge_conv, means), (centred, sums):
-        close(graph.unshard(layer.to(mesh.device)(graph.shard(x), graph)), want)
-        close(layer(data.x, data.edge_index).full(), want)
+    close(graph.unshard(centred.to(mesh.device)(graph.shard(x), graph)), sums)
+    for layer, want in (edge_conv, summed(messages)), (centred, sums):
+        close(layer.to(mesh.device)(data.x, data.edge_index).full(), want)
         close(gs.parallelize(layer)(data.x, data.edge_index).full(), want)
+        close(graph.unshard(layer(graph.shard(x), graph)), want)
 
 
 def test_the_pages_layers_work_on_both_levels(run):

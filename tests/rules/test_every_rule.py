@@ -26,6 +26,7 @@ x[:, None], w[:1, None]; x[:, None, None], w[:1, None, None]; x, y, w.expand(2, 
 x, y, w, w; x, y, w.repeat(3, 1), w.repeat(3, 1); x, (y, y), w.repeat(4, 1), w.repeat(4, 1)
 x, x.shape; x, x.shape, 2.0; x.shape,; x.shape, 2.0; x.size(0),; x, [1.0]; x[:, :1], (13, 4)
 x.view(13, 2, 2), 2; v, w[0]; c + 1, 7; x, y, 1; x, torch.tensor([3, 0])
+x, 0, j, e, 'mean'; x, (j,), e, True; x.view(13, 2, 2)
 x, 0, torch.tensor([3, 0]), w[:2]; x.view(13, 2, 2), 0, 2
 x, None, None, w[0], w[1], True; torch.eye(13).roll(1, 0).to_sparse(), x
 x[None], y[None], [w.repeat(3, 1)] * 2, False, 1, 0.0, False, False, False
@@ -37,7 +38,7 @@ NOT_BY_VALUE = """
 dropout alpha_dropout rand randn rand_like randn_like bernoulli bernoulli_ uniform_ normal_ rrelu
 rrelu_ empty empty_like new_empty __repr__ __format__ __hash__ __deepcopy__ _version grad grad_fn
 is_leaf output_nr retain_grad backward autograd.grad untyped_storage set_ cuda detach_
-requires_grad_ randint_like random_ exponential_ _foreach_add
+requires_grad_ view_as_real randint_like random_ exponential_ _foreach_add
 """
 NOT_BY_VALUE = {*NOT_BY_VALUE.split(), "set grad", "set requires_grad"}
 
@@ -66,6 +67,7 @@ def _summary(value):
         number = isinstance(value, int | float)
         return torch.tensor([float(value) if number else sum(map(ord, str(value)))])
     weight, value = 1, value.to_dense() if value.is_sparse else value
+    value = torch.view_as_real(value) if value.is_complex() else value
     for dim, size in enumerate(value.shape):
         places = torch.arange(size).double().view(-1, *[1] * (value.dim() - dim - 1))
         weight = weight + (places + dim).sin()

@@ -102,11 +102,24 @@ def test_a_transform_gives_plain_torchs_values(pool, check):
     pool.run(each_case, 3, check)
 
 
+def messages_in_batches(mesh):
+    graph, counts = gs.DistGraph.from_global(torch.randint(9, (2, 30)), 9), []
+    for samples in 1, 1, 3:
+        x = graph.shard(torch.randn(9, samples, 2))
+        before = mesh._job.graph.calls
+        func.vmap(lambda x: gs.dist_message(lambda u, v: u * v.cos(), x, graph), 1)(x)
+        counts.append(mesh._job.graph.calls - before)
+    return counts[1:]  # the first call also makes room on the heap
+
+
 def test_a_batch_under_vmap_costs_the_calls_of_one_sample(run):
     calls = run(each_case, 3, vmap)[0]
     assert calls["gather"] == calls["scatter sum"] == calls["aggregate sum"] == [1, 1]
     # On shm, a plain gather by a tensor needs no plan.
     del calls["gather by a tensor"]
+    # Under a transform, messages are computed in another way, for one sample too.
+    assert len(set(run(messages_in_batches, 3)[0])) == 1
+    del calls["message"]
     assert {name: pair for name, pair in calls.items() if pair[0] != pair[1]} == {}
 
 
@@ -179,6 +192,8 @@ def opchecked(mesh, checks):
         for case in table.values():
             losses(case)[0](case.whole.clone().requires_grad_()).backward()
         model(x.requires_grad_(), graph)[0].sum().backward()
+        whole = (attention := table["attention"]).whole.clone().requires_grad_()
+        torch.autograd.grad(losses(attention)[0](whole), whole, create_graph=True)
     for operator, args in recorder.calls.items():
         args = tree_map_only(torch.Tensor, lambda t: t.detach(), args)
         differentiable = operator.name() != "gnnscatter::attend_backward"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._compat import version, wanted_gradients
+from ..._compat import version, wanted_gradients, without_transforms
 from ..._kernels import Like, plain
 from ..._plan import per_row
 from .._linear import linear, outer_sum
@@ -203,7 +203,7 @@ class _Recomputed(torch.autograd.Function):
         sums, *saved = ctx.saved_tensors
         is_differentiated, leaves = torch.is_grad_enabled(), dict(zip(values, saved, strict=True))
         _begin_sweep(tape, leaves)
-        with unseen(tape.device), torch.enable_grad():
+        with unseen(tape.device), without_transforms(), torch.enable_grad():
             learned = [value for value, x in leaves.items() if x.requires_grad]
             wanted = [value for value, need in zip(values, needs, strict=False) if need]
             watched = [value for value in held if value.is_watched]
@@ -222,9 +222,8 @@ class _Recomputed(torch.autograd.Function):
             if not run.needs_sums:
                 done = [hollow(*run.sweep.outputs[0], tape.device)]
             (sums,) = run.sweep(run.inputs, done)
-            with torch.set_grad_enabled(is_differentiated):
-                pairs = run.pulled_back(sums, grad)
-            roots, seeds = zip(*pairs, strict=True)
+        with unseen(tape.device):
+            roots, seeds = zip(*run.pulled_back(sums, grad), strict=True)
             inputs = [leaves[value] for value in wanted]
             grads = torch.autograd.grad(
                 roots, inputs, seeds, create_graph=is_differentiated, allow_unused=True

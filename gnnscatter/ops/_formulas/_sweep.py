@@ -15,8 +15,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._compat import saved_tensors_hook, wanted_gradients, without_torch_function
+from ..._compat import (
+    saved_tensors_hook,
+    wanted_gradients,
+    without_torch_function,
+    without_transforms,
+)
 from ..._kernels import ACCUMULATOR, Like, Lookup, kernels_for, plain
+from ..._torchlib import is_direct
 from .._rows import accumulator
 from ._ends import End, Tiling, rows_in
 
@@ -126,6 +132,45 @@ class Sweep:
             else:
                 factors = second and self._lookup(*second, number, inputs)
                 self._kernels.add_rows(out, ends, rows, factors)
+
+    def plainly(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Outputs with the same derivatives, by torch's own steps, which hold all tiles' rows."""
+        if self.extreme:
+            return self._as_a_sum().plainly(inputs)
+        # It keeps every rank in the next derivative, also one without edges.
+        nothing = sum(x.reshape(-1)[:0].sum() for x in inputs if x.requires_grad)
+        outputs = [
+            torch.zeros(shape, dtype=dtype, device=self.device) + nothing
+            for shape, dtype in self.outputs
+        ]
+        for number, tile in enumerate(self.tiling.tiles):
+
+            def at(tensor: int, end: End, number: int = number) -> Tensor:
+                return inputs[tensor].index_select(0, self.tiling.ends(end)[number].slots)
+
+            given = []
+            for tensor, axis, end, second, product in self.reads:
+                if end is None or axis is None:
+                    given.append(self._read(Port(tensor, axis), number, inputs))
+                    continue
+                rows = at(tensor, end)
+                if second is not None:
+                    rows = rows * at(*second) if product else rows + at(*second)
+                given.append(rows.movedim(0, axis))
+            results = self.function(number, given)
+            for place, (tensor, axis, end, second, _) in self.writes:
+                if (result := results[place]) is None:
+                    continue
+                out = outputs[tensor]
+                if axis is None:
+                    out += result
+                elif end is None:
+                    out[(*[slice(None)] * axis, tile)] = result
+                else:
+                    rows = result.movedim(axis, 0).to(out.dtype)
+                    slots = self.tiling.ends(end)[number].slots
+                    out.index_add_(0, slots, rows if second is None else rows * at(*second))
+        return outputs
 
     def ties(self) -> Sweep:
         """For an extreme: the sweep that counts the edges that attain it."""
@@ -238,6 +283,22 @@ def unheard() -> contextlib.AbstractContextManager:
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
 
 
+def _batched(
+    sweep: Sweep, inputs: Sequence[Tensor], wanted: list[int], given: dict[int, Tensor]
+) -> dict[int, Tensor]:
+    """The backward for gradients that kernels cannot read, as in a vectorized Jacobian."""
+    is_differentiated = torch.is_grad_enabled()
+    with unseen(sweep.device):
+        with without_transforms(), torch.enable_grad():
+            inputs = [x.view_as(x) for x in inputs]
+            outputs = sweep.plainly(inputs)
+        roots, learned = [outputs[place] for place in given], [inputs[place] for place in wanted]
+        grads = torch.autograd.grad(
+            roots, learned, list(given.values()), create_graph=is_differentiated
+        )
+    return dict(zip(wanted, grads, strict=True))
+
+
 class _Swept(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, work: tuple[Sweep, Any], *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -255,7 +316,9 @@ class _Swept(torch.autograd.Function):
         given = {place: grad for place, grad in enumerate(grads) if grad is not None}
         tables = {port.tensor for _, port in sweep.writes if port.end}
         found = {}
-        if given:
+        if given and not is_direct(*given.values()):
+            found = _batched(sweep, inputs, wanted, given)
+        elif given:
             with unseen(sweep.device):
                 seeds = [plain(grad) if t in tables else grad for t, grad in given.items()]
                 outputs = sweep.derivative(inputs, wanted, list(given))([*inputs, *seeds])
