@@ -24,7 +24,7 @@ def add_job_arguments(parser: argparse.ArgumentParser, ranks: Callable[[str], An
     add = parser.add_argument_group("the job").add_argument
     add("--ranks", type=ranks, help="local ranks to start (default: 1, or torchrun's)")
     add("--graph-parallel", type=count, help="ranks that share a graph (default: all)")
-    add("--backend", default="auto", help="auto, nvshmem, shm or torch")
+    add("--backend", default="auto", help="auto, nvshmem, shm, shm+torch or torch")
     add("--device", default="auto", help="auto, cpu or cuda")
     add("--timeout", type=float, default=600.0, help="seconds that a rank waits for another")
     add("--partitioner", default="balanced", choices=["even", "balanced", "metis"])

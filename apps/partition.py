@@ -17,6 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--parts", type=count, required=True, metavar="N", help="the size of a graph group"
     )
     parser.add_argument(
+        "--ranks-per-host",
+        type=count,
+        metavar="N",
+        help="with metis or streaming, cut between the hosts first; default: one host",
+    )
+    parser.add_argument(
         "--out",
         type=Path,
         required=True,
@@ -38,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    options = file_options(args)
+    options = file_options(args) | {"ranks_per_host": args.ranks_per_host}
     made = gs.io.partition_file(
         args.file, args.out, args.parts, args.partitioner, progress=True, **options
     )

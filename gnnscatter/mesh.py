@@ -27,6 +27,7 @@ from ._control import (
     connect,
     gather_objects,
     header,
+    host_id,
     joining,
     network,
     reserve_descriptors,
@@ -130,12 +131,12 @@ def init(
         rank, size = dist.get_rank(), dist.get_world_size()
         everyone = new_group([list(range(size))], "gloo")
         options = (size if graph_parallel is None else graph_parallel, backend, where.type)
-        mine = (problem, options, network(), memory, usable_cores(), _card(where))
-        problems, asked, networks, memories, cores, cards = zip(
+        mine = (problem, options, network(), memory, usable_cores(), _card(where), host_id())
+        problems, asked, networks, memories, cores, cards, hosts = zip(
             *gather_objects(mine, everyone), strict=True
         )
         columns = _common_graph_size(problems, asked)
-        grid = Grid(rank, size, columns)
+        grid = Grid(rank, size, columns, hosts)
         sockets = connect(everyone, networks, grid.partners(memories), seconds)
         connections = PeerConnections(rank, size, sockets, seconds)
         cleanup.callback(connections.close)

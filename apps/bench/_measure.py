@@ -49,9 +49,10 @@ def measure(mesh: gs.Mesh, args: argparse.Namespace) -> dict[str, Any]:
                 )
     planning = sum(record.seconds for record in setup.records if record.op == "plan")
     sent = sum(record.bytes_sent for record in profile.records) // args.num_epochs
+    far = sum(record.bytes_between_hosts for record in profile.records) // args.num_epochs
     ranks: list[Any] = [None] * mesh.size
-    dist.all_gather_object(ranks, (planning, sent, _peak_bytes(mesh), idle))
-    plans, sends, peaks, idles = map(list, zip(*ranks, strict=True))
+    dist.all_gather_object(ranks, (planning, sent, far, _peak_bytes(mesh), idle))
+    plans, sends, between, peaks, idles = map(list, zip(*ranks, strict=True))
     seconds = statistics.median(times)
     run = {
         "case": args.case,
@@ -70,6 +71,7 @@ def measure(mesh: gs.Mesh, args: argparse.Namespace) -> dict[str, Any]:
         "seconds": seconds,
         "edges_per_second": case.edges * case.batch / seconds,
         "bytes_sent": sends,
+        "bytes_between_hosts": between,
         "peak_bytes": peaks,
         "idle_bytes": idles,
     }
@@ -84,6 +86,12 @@ def measure(mesh: gs.Mesh, args: argparse.Namespace) -> dict[str, Any]:
             mesh,
             f"rank {rank}: {sends[rank]:,} bytes sent per step, peak memory "
             f"{peaks[rank] / 2**20:,.0f} MiB ({idles[rank] / 2**20:,.0f} MiB before any work)",
+        )
+    if any(between):
+        say(
+            mesh,
+            f"all ranks: {sum(sends) - sum(between):,} bytes per step within hosts, "
+            f"{sum(between):,} between them",
         )
     if isinstance(case, Ring):
         run["packets_per_gather"] = packets = case.packets_per_gather()

@@ -4,6 +4,7 @@ from ._clock import RunningClock
 from ._connect import connect, gather_objects, joining, network, reserve_descriptors, unused_store
 from ._connections import NAP_SECONDS, PeerConnections
 from ._group import INPUT_ERRORS, Group, Header, World, header, report_error, reported_error
+from ._hosts import Hosts, host_id, memory_id
 from ._news import name_ranks
 from ._profile import Profile, Record, count_sent, count_wait, note_held, operation
 from ._rounds import Rounds
@@ -16,6 +17,7 @@ __all__ = [
     "Grid",
     "Group",
     "Header",
+    "Hosts",
     "Loss",
     "PeerConnections",
     "Profile",
@@ -28,7 +30,9 @@ __all__ = [
     "count_wait",
     "gather_objects",
     "header",
+    "host_id",
     "joining",
+    "memory_id",
     "name_ranks",
     "network",
     "note_held",

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from ..errors import CollectiveMismatch
 from ._connections import NAP_SECONDS, PeerConnections, Round
+from ._hosts import Hosts
 from ._news import name_ranks
 from ._profile import count_sent
 from ._rounds import DIFFERENT, Rounds
@@ -84,6 +85,7 @@ class Group:
         self.ranks = list(self._members)
         self.rank, self.size = self.ranks.index(connections.rank), len(self.ranks)
         self.peers = [rank for rank in self.ranks if rank != connections.rank]
+        self.hosts = Hosts([grid.hosts[rank] for rank in self.ranks], self.rank)
         self._rounds, self._json_rounds = Rounds(connections, grid.steps[name]), 0
         self.host_headers: HeaderChannel | None = None  # if any of its ranks share a host
         # Called with the operation's name before each header is compared. It may end the job.
@@ -149,7 +151,8 @@ class Group:
         if self.size == 1:
             return rows
         out = rows.new_empty(sum(receives), *rows.shape[1:])
-        count_sent(0, (len(rows) - sends[self.rank]) * rows.nbytes // max(len(rows), 1))
+        size = rows.nbytes // max(len(rows), 1)
+        count_sent(0, (len(rows) - sends[self.rank]) * size, self.hosts.far_total(sends) * size)
         return self.start_all_to_all(out, rows.contiguous(), sends, receives)()
 
     def start_all_to_all(

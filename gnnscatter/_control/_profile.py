@@ -24,7 +24,10 @@ _LIBRARIES = "gnnscatter", "torch"
 
 @dataclasses.dataclass
 class Record:
-    """One operation's totals on this rank. `seconds` includes `wait_seconds`."""
+    """One operation's totals on this rank.
+
+    `seconds` includes `wait_seconds`, and `bytes_sent` includes `bytes_between_hosts`.
+    """
 
     op: str
     calls: int = 0
@@ -32,6 +35,12 @@ class Record:
     bytes_sent: int = 0
     seconds: float = 0.0
     wait_seconds: float = 0.0
+    bytes_between_hosts: int = 0
+
+    @property
+    def bytes_within_host(self) -> int:
+        """The rest of `bytes_sent`."""
+        return self.bytes_sent - self.bytes_between_hosts
 
 
 @dataclasses.dataclass
@@ -76,9 +85,12 @@ class Profile:
         """A table over all ranks that names the straggler. Collective over all ranks."""
         gathered = self._gather([dataclasses.astuple(record) for record in self.records])
         ranks = [[Record(*fields) for fields in records] for records in gathered]
+        crosses = any(record.bytes_between_hosts for records in ranks for record in records)
         lines = [
             f"{'operation':28}{'calls':>8}{'rows sent':>13}{'MiB sent':>11}"
             f"{'max s':>10}{'min wait s':>12}{'max wait s':>12}"
+            + f"{'MiB within hosts':>18}{'MiB between':>13}"
+            * crosses
         ]
         for op in dict.fromkeys(record.op for records in ranks for record in records):
             same = [record for records in ranks for record in records if record.op == op]
@@ -88,6 +100,11 @@ class Profile:
                 f"{sum(r.bytes_sent for r in same) / 2**20:11.2f}"
                 f"{max(r.seconds for r in same):10.4f}{min(waits):12.4f}{max(waits):12.4f}"
             )
+            if crosses:
+                lines[-1] += (
+                    f"{sum(r.bytes_within_host for r in same) / 2**20:18.2f}"
+                    f"{sum(r.bytes_between_hosts for r in same) / 2**20:13.2f}"
+                )
         waits = [sum(record.wait_seconds for record in records) for records in ranks]
         if len(ranks) > 1:  # the others wait for the straggler, so it waits least
             lines.append(
@@ -109,8 +126,10 @@ _profiles: list[Profile] = []
 _running: list[Record] = []
 
 
-def count_sent(rows: int, size: int) -> None:
+def count_sent(rows: int, size: int, between_hosts: int) -> None:
+    """Of the `size` bytes, `between_hosts` leave this rank's host."""
     if _running:
+        _running[-1].bytes_between_hosts += between_hosts
         _running[-1].rows_sent += rows
         _running[-1].bytes_sent += size
 

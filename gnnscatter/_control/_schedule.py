@@ -50,9 +50,13 @@ def split_by_host(ranks: Iterable[int], hosts: Sequence[object]) -> list[list[in
 
 
 class Grid:
-    """One rank's groups among `size` ranks, of which `columns` in a row share a graph."""
+    """One rank's groups among `size` ranks, of which `columns` in a row share a graph.
 
-    def __init__(self, rank: int, size: int, columns: int) -> None:
+    `hosts` has each rank's `host_id`. By default all are on one host.
+    """
+
+    def __init__(self, rank: int, size: int, columns: int, hosts: Sequence[str] = ()) -> None:
+        self.hosts = hosts or [""] * size
         self.rank, first = rank, rank - rank % columns
         graph, data = range(first, first + columns), range(rank % columns, size, columns)
         self.ranks = {"graph": graph, "data": data, "world": range(size)}

@@ -46,10 +46,12 @@ class Exchange(abc.ABC):
         self._outgoing = outgoing
         self._writer: Any = outgoing and outgoing.write
         #: What a run adds to the profile.
-        self.rows_sent = self.bytes_sent = 0
+        self.rows_sent = self.bytes_sent = self.bytes_between_hosts = 0
         if route is not None and outgoing is not None:
             self.rows_sent = rows_sent(route)
             self.bytes_sent = route.outbox_rows * outgoing.row_bytes
+            far = transports.group.hosts.far_total(route.sends)
+            self.bytes_between_hosts = far * outgoing.row_bytes
 
     @abc.abstractmethod
     def first_pass(self, x: Tensor) -> Any:
@@ -116,7 +118,7 @@ class Exchange(abc.ABC):
             finally:
                 if transport.several_in_flight:  # any other may go on writing until its `wait`
                     self._writer.x = None
-            count_sent(self.rows_sent, self.bytes_sent)
+            count_sent(self.rows_sent, self.bytes_sent, self.bytes_between_hosts)
             return ticket, self.first_pass(x)
         except Unavailable:  # raised on all ranks, so they are still in step
             raise

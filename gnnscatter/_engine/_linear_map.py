@@ -17,8 +17,9 @@ from .._control import header
 from .._job import Job
 from .._kernels import Like, is_plain, kernels_for
 from ._exchange import Exchange
+from ._hops import RelayedExchange
 from ._prepared import prepare_exchange
-from ._stages import PLAIN, Epilogue, Stage
+from ._stages import PLAIN, Epilogue, Relayed, Stage
 
 _MOST_PREPARED = 64  # per operator
 
@@ -33,11 +34,11 @@ class LinearMap(abc.ABC):
     def __init__(self, job: Job, number: int) -> None:
         self.job, self.number = job, number
         # Preparing is not collective, so it does no harm if the ranks' caches differ.
-        self._exchanges: dict[tuple, Exchange] = {}
+        self._exchanges: dict[tuple, Exchange | RelayedExchange] = {}
         self._prepared_for = job.transports.transport
 
     @abc.abstractmethod
-    def stage(self, transposed: bool, dtype: torch.dtype) -> Stage:
+    def stage(self, transposed: bool, dtype: torch.dtype) -> Stage | Relayed:
         """Not collective, so an operator may build a stage on first use."""
 
     def run(
@@ -65,14 +66,14 @@ class LinearMap(abc.ABC):
         """Collective. Send this rank's rows; the function returned gives the result.
 
         Autograd sees none of this. `origin` and `grad`, whether the caller will give the result a
-        derivative, only go into the header. This makes exactly one `check_collective`.
+        derivative, only go into the header. This makes a `check_collective` for each hop.
         """
         exchange = self._exchange(op, x, transposed, epilogue, grad)
         return exchange.begin(x if is_plain(x) else _packed(x), epilogue, origin).end
 
     def _exchange(
         self, op: str, x: Tensor, transposed: bool, epilogue: Epilogue, grad: bool
-    ) -> Exchange:
+    ) -> Exchange | RelayedExchange:
         """The exchange for calls like this one, prepared at the first of them."""
         combine, divisor, _, _ = epilogue
         key = op, transposed, x.dtype, x.shape, grad, combine, divisor is None
@@ -93,9 +94,13 @@ class LinearMap(abc.ABC):
             row_shape=like.shape[1:],
             requires_grad=grad,
         )
-        exchange = prepare_exchange(
-            transports, call, self.stage(transposed, x.dtype), like, combine
-        )
+        stage = self.stage(transposed, x.dtype)
+        if not isinstance(stage, Relayed):
+            exchange = prepare_exchange(transports, call, stage, like, combine)
+        elif 0 in like.shape[1:] or not (stage.collect or stage.hand_on):  # nothing to relay
+            exchange = prepare_exchange(transports, call, stage.crossing, like, combine)
+        else:
+            exchange = RelayedExchange(transports, call, stage, like, combine)
         if len(self._exchanges) >= _MOST_PREPARED:
             del self._exchanges[next(iter(self._exchanges))]
         self._exchanges[key] = exchange

@@ -15,11 +15,17 @@ _ENTRIES_PER_PASS = 4096  # what one more kernel call costs
 
 
 def prepare_exchange(
-    transports: TransportSelector, call: Header, stage: Stage, x: Like, combine: Combine
+    transports: TransportSelector,
+    call: Header,
+    stage: Stage,
+    x: Like,
+    combine: Combine,
+    handed: int = 0,
 ) -> Exchange:
+    """The inbox that the last pass reads may have `handed` more rows than the route brings."""
     if isinstance(stage, Copy):
         return PreparedCopy(transports, call, stage, x)
-    return PreparedSum(transports, call, stage, x, combine)
+    return PreparedSum(transports, call, stage, x, combine, handed)
 
 
 class PreparedExchange(Exchange):
@@ -71,8 +77,10 @@ class PreparedSum(PreparedExchange):
         stage: Sum | Mixed,
         x: Like,
         combine: Combine,
+        handed: int,
     ) -> None:
-        row_shape, total, inbox_rows = x.shape[1:], ACCUMULATOR[x.dtype], stage.route.inbox_rows
+        row_shape, total = x.shape[1:], ACCUMULATOR[x.dtype]
+        inbox_rows = stage.route.inbox_rows + handed
         y = Like((stage.own.csr.rows, *row_shape), x.dtype)
         super().__init__(transports, call, stage, x, y, combine)
         # The matrices that read the inbox, each with the type that it reads it as.

@@ -55,3 +55,24 @@ class Mixed(NamedTuple):
 
 
 Stage = Copy | Sum | Mixed
+
+
+class Collect(NamedTuple):
+    """A hop that sends `send @ x`. The next hop's outbox then takes in `into @ inbox`."""
+
+    route: Route
+    send: Sparse
+    into: Sparse
+
+
+class Relayed(NamedTuple):
+    """A stage in two or three hops, of which only `crossing` uses the network.
+
+    Before it, a host's ranks `collect` their partial sums for a row in one of them. After it, they
+    `hand_on` rows to each other: that is a gather from the inbox, and the last pass of `crossing`
+    reads its result as the inbox. A hop is None on all ranks or on none.
+    """
+
+    collect: Collect | None
+    crossing: Stage
+    hand_on: Copy | None

@@ -99,7 +99,8 @@ class _Broadcast(_Elementwise):
         )
         if group.rank == src:
             out.copy_(t.detach())
-            count_sent((len(out) if out.dim() else 1) * others, out.nbytes * others)
+            rows, far = len(out) if out.dim() else 1, group.size - len(group.hosts.own)
+            count_sent(rows * others, out.nbytes * others, out.nbytes * far)
         if others:
             work = dist.broadcast(
                 as_bytes(out), group.ranks[src], group.process_group, async_op=True
@@ -287,7 +288,8 @@ def _checked_split(call: Call, t: Tensor, sizes: Tensor) -> tuple[int, ...]:
 def _start_sum(group: Group, tensor: Tensor) -> _Complete:
     work = None
     if group.size > 1:
-        count_sent(0, 2 * tensor.nbytes * (group.size - 1) // group.size)  # as a ring sends
+        size = 2 * tensor.nbytes * (group.size - 1) // group.size  # as a ring sends
+        count_sent(0, size, size * group.hosts.is_far[(group.rank + 1) % group.size])
         if tensor.dtype == torch.int64 and tensor.is_cpu and 0 < tensor.numel() <= _FEW_COUNTS:
             # Several times quicker than gloo, and the order of an integer sum does not matter.
             tensor.copy_(tensor.new_tensor(group.all_gather_json(tensor.tolist())).sum(0))
@@ -300,7 +302,7 @@ def _move(group: Group, t: Tensor, sends: Sequence[int], receives: Sequence[int]
     """After `check_collective`. An all-to-all: no other takes uneven sizes on every backend."""
     out, work = t.new_empty(sum(receives), *t.shape[1:]), None
     size, rows = t.itemsize * math.prod(t.shape[1:]), len(t) - sends[group.rank]
-    count_sent(rows, rows * size)
+    count_sent(rows, rows * size, group.hosts.far_total(sends) * size)
     if group.size == 1:
         out.copy_(t.detach())
     elif size:

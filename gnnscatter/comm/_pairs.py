@@ -122,7 +122,11 @@ class _Send(_Transfer):
         else:
             self.message = {"outline": outline, "tensors": list(map(describe, tensors))}
             self.post(dist.isend, [tensor.cpu() for tensor in tensors])
-            count_sent(sum(len(t) for t in tensors if t.dim()), sum(t.nbytes for t in tensors))
+            size, is_far = (
+                sum(t.nbytes for t in tensors),
+                group.hosts.is_far[group.ranks.index(peer)],
+            )
+            count_sent(sum(len(t) for t in tensors if t.dim()), size, size * is_far)
         group.connections.post(peer, f"{group.name}.send", json.dumps(self.message).encode())
         group.connections.expect(peer, f"{group.name}.recv", self.accepted)
 

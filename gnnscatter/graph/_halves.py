@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .._control import Group
-from .._engine import Mixed, Sparse, Sum
-from .._kernels import Csr, index_dtype
+from .._engine import Copy, Mixed, Relayed, Sum, renumbered
+from .._kernels import index_dtype
 from ..transport import MixedRoute, Part, Route, negotiate_routes
 
 
@@ -28,28 +28,47 @@ class HalvesRoute:
         halves, _ = negotiate_routes(group, receives)
         outbox, _ = _parts(route.sends, group.all_to_all_json(sums), sums_first)
         self._route = MixedRoute(**dataclasses.asdict(halves), parts=outbox)
-        self._stage: Mixed | None = None
+        self._stage: Mixed | Relayed | None = None
 
-    def stage(self, wide: Sum) -> Mixed:
+    def stage(self, wide: Sum | Relayed) -> Mixed | Relayed:
         """Not collective. The same map as `wide`, built at the first use."""
         if self._stage is None:
             with torch.inference_mode(False):
-                copies, sums = (self._reading(wide, kind) for kind in (False, True))
-            self._stage = Mixed(self._route, wide.send, wide.own, copies, sums)
+                self._stage = self._mixed(wide, 0) if isinstance(wide, Sum) else self._relayed(wide)
         return self._stage
 
-    def _reading(self, stage: Sum, wide: bool) -> Sparse:
-        """The remote entries that read one kind of row, renumbered for the inbox in that type."""
-        (csr, weight), dtype = stage.remote, index_dtype(self._route.inbox_rows)
-        numbers = csr.col.new_full((stage.route.inbox_rows,), -1, dtype=dtype)
-        for part in self._inbox:
-            if part.wide == wide:
+    def _mixed(self, stage: Sum, handed: int) -> Mixed:
+        copies, sums = (
+            renumbered(stage.remote, self._numbers(stage, wide, handed)) for wide in (False, True)
+        )
+        return Mixed(self._route, stage.send, stage.own, copies, sums)
+
+    def _relayed(self, stage: Relayed) -> Relayed:
+        """Only sums are collected, and only copies are handed on."""
+        collect, crossing, hand_on = stage
+        assert isinstance(crossing, Sum)
+        if hand_on is None:
+            return Relayed(collect, self._mixed(crossing, 0), None)
+        handed = hand_on.route.inbox_rows
+        numbers, rows = self._numbers(crossing, False, handed), self._route.inbox_rows + handed
+        slots = torch.arange(rows + rows % 2, dtype=numbers.dtype, device=numbers.device)
+        slots[rows:] = -1  # an even number of rows can be read as float32
+        hand_on = Copy(hand_on.route, numbers[hand_on.served], slots)
+        return Relayed(collect, self._mixed(crossing, handed), hand_on)
+
+    def _numbers(self, stage: Sum, wide: bool, handed: int) -> Tensor:
+        """Each row's place in the inbox as one type reads it, or -1 if it has the other type.
+
+        The last `handed` rows are copies that follow those of the route.
+        """
+        rows, halves = stage.route.inbox_rows, self._route.inbox_rows
+        dtype = index_dtype(halves + handed + 1)
+        numbers = stage.remote.csr.col.new_full((rows + handed,), -1, dtype=dtype)
+        for part in *self._inbox, Part(-1, rows, handed, halves):
+            if part.rows and part.wide == wide:
                 first = part.place // (1 + wide)
                 torch.arange(first, first + part.rows, out=numbers[part.first :][: part.rows])
-        cols: Tensor = numbers.index_select(0, csr.col)
-        kept = (cols >= 0).nonzero().view(-1)
-        pattern = Csr(torch.searchsorted(kept, csr.ptr), cols[kept])
-        return Sparse(pattern, None if weight is None else weight[kept])
+        return numbers
 
 
 def _parts(rows: list[int], sums: list[int], sums_first: bool) -> tuple[list[Part], list[int]]:

@@ -5,33 +5,24 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._control import header, operation
-from .._engine import GatherMap, LinearMap, Sparse, Stage, Sum
+from .._control import Group, header, operation
+from .._engine import (
+    Fan,
+    GatherMap,
+    LinearMap,
+    Relayed,
+    Sparse,
+    Stage,
+    Sum,
+    peer_of_rows,
+    relayed_sum,
+    stand_ins,
+    thinned_routes,
+)
 from .._kernels import ACCUMULATOR, Csr, Term, index_dtype, kernels_for
 from ..transport import Route, negotiate_routes
-from ._cover import travelling_sources
 from ._halves import HalvesRoute
-
-
-def _owner_of_wanted(src: GatherMap) -> Tensor:
-    receives = torch.tensor(src.routes[0].receives, device=src.slots.device)
-    return torch.arange(len(receives), device=receives.device).repeat_interleave(receives)
-
-
-def choose_pulled(src: GatherMap, dst: GatherMap) -> Tensor:
-    """For each wanted source, whether its row travels. Other remote edges are summed at the source.
-
-    The edges from different peers share no vertex, so one matching serves all pairs of ranks.
-    """
-    remote = (src.slots >= src.own_rows).nonzero().view(-1)
-    if not len(remote):
-        return remote.bool()
-    sources = src.slots[remote] - src.own_rows
-    peers = _owner_of_wanted(src)
-    pairs = peers[sources].mul_(dst.own_rows).add_(dst.slots[remote])
-    destinations = kernels_for(pairs.device).distinct(pairs)[1].to(index_dtype(len(pairs)))
-    travelling = travelling_sources(*(t.cpu().numpy() for t in (sources, destinations, peers)))
-    return torch.from_numpy(travelling).to(pairs.device)
+from ._pulling import Pulling
 
 
 def _sparse(rows: Tensor, cols: Tensor, weight: Tensor | None, shape: tuple[int, int]) -> Sparse:
@@ -62,6 +53,32 @@ def _merged(matrix: Sparse) -> Sparse:
     return Sparse(Csr(torch.searchsorted(starts, csr.ptr), csr.col[starts[:-1]]), sums)
 
 
+def _fans(
+    group: Group, routes: tuple[Route, Route], send: Sparse, nodes_summed: Tensor
+) -> tuple[Fan, Fan]:
+    """Collective. Of the sources, which are copied forwards, and the destinations, backwards."""
+    is_sum = group.all_to_all((nodes_summed >= 0).byte(), routes[1].sends, routes[1].receives)
+    sources = send.csr.col[send.csr.ptr[:-1]].masked_fill(is_sum.bool(), -1)  # a copy has one entry
+    forward, backward = (
+        Fan.build(group, route, stand_ins(group, route, keys))
+        for route, keys in zip(routes, (sources, nodes_summed), strict=True)
+    )
+    return forward, backward
+
+
+def _halves(
+    group: Group, routes: tuple[Route, Route], sums: Tensor
+) -> tuple[HalvesRoute, HalvesRoute]:
+    """Collective. `sums` counts the partial sums that come from each rank, forwards."""
+    pushed = sums.tolist()
+    # The transpose of a partial sum is a copy, and the other way round.
+    sent = zip(routes[0].sends, group.all_to_all_json(pushed), strict=True)
+    return (
+        HalvesRoute(group, routes[0], pushed, sums_first=True),
+        HalvesRoute(group, routes[1], [rows - summed for rows, summed in sent], sums_first=False),
+    )
+
+
 class Matrix(LinearMap):
     """Building is collective. `weight` is per edge; `diagonal` replaces the graph's self loops."""
 
@@ -70,7 +87,7 @@ class Matrix(LinearMap):
         self,
         src: GatherMap,
         dst: GatherMap,
-        pulled: Tensor,
+        pulling: Pulling,
         weight: Tensor | None,
         diagonal: Tensor | None = None,
     ) -> None:
@@ -78,16 +95,16 @@ class Matrix(LinearMap):
         dtype = None if weight is None else weight.dtype
         call = header("planning an aggregation", graph=src.number, weights=dtype)
         super().__init__(src.job, group.check_collective(call))
-        route, reverse, send, remote, pushed = self._crossing(src, dst, pulled, weight)
-        # The transpose of a partial sum is a copy, and the other way round.
-        copied = [
-            rows - sums
-            for rows, sums in zip(route.sends, group.all_to_all_json(pushed), strict=True)
-        ]
-        self._halves = (
-            HalvesRoute(group, route, pushed, sums_first=True),
-            HalvesRoute(group, reverse, copied, sums_first=False),
+        route, reverse, send, remote, nodes_summed = self._crossing(
+            src, dst, pulling.pulled, weight
         )
+        routes, is_sum, fans = (route, reverse), nodes_summed >= 0, None
+        peers = peer_of_rows(route.receives, is_sum.device)
+        if pulling.by_hosts:
+            fans = _fans(group, routes, send, nodes_summed)
+            arrives = fans[0].arrives & fans[1].leaves
+            routes, is_sum = thinned_routes(group, route, arrives), is_sum & arrives
+        self._halves = _halves(group, routes, torch.bincount(peers[is_sum], minlength=group.size))
         rows, cols = dst.slots.masked_fill(src.slots >= src.own_rows, -1), src.slots
         if diagonal is not None and weight is not None:
             nodes = torch.arange(dst.own_rows, dtype=rows.dtype, device=rows.device)
@@ -97,33 +114,39 @@ class Matrix(LinearMap):
         # A transpose has its columns in order, which puts repeated edges side by side.
         send, own = (_merged(_transposed(part, src.own_rows)) for part in (send, own))
         remote = _merged(_transposed(remote, route.inbox_rows))
-        self._backward = Sum(reverse, send=remote, own=own, remote=send)
-        self._forward = Sum(
+        backward = Sum(reverse, send=remote, own=own, remote=send)
+        forward = Sum(
             route,
             send=_transposed(send, route.outbox_rows),
             own=_transposed(own, dst.own_rows),
             remote=_transposed(remote, dst.own_rows),
         )
+        self._stages: tuple[Sum | Relayed, Sum | Relayed] = forward, backward
+        if fans is not None:
+            self._stages = (
+                relayed_sum(forward, routes[0], fans[0], fans[1]),
+                relayed_sum(backward, routes[1], fans[1], fans[0]),
+            )
 
-    def stage(self, transposed: bool, dtype: torch.dtype) -> Stage:
-        stage = self._backward if transposed else self._forward
+    def stage(self, transposed: bool, dtype: torch.dtype) -> Stage | Relayed:
+        stage = self._stages[transposed]
         return stage if ACCUMULATOR[dtype] is dtype else self._halves[transposed].stage(stage)
 
     def _crossing(
         self, src: GatherMap, dst: GatherMap, pulled: Tensor, weight: Tensor | None
-    ) -> tuple[Route, Route, Sparse, Sparse, list[int]]:
+    ) -> tuple[Route, Route, Sparse, Sparse, Tensor]:
         """Collective. Split the edges from other ranks into the sender's matrix and our own.
 
         An inbox row is a pulled source or a pushed destination. The side that holds its edges
         gets their weights, and the other side a single entry of 1. Each peer's pushed rows come
-        first, and the last result counts them.
+        first. The last result has each inbox row's destination, or -1 if it is pulled.
         """
         group, nodes, kernels = self.job.graph, dst.own_rows, kernels_for(self.job.device)
         edges = (src.slots >= src.own_rows).nonzero().view(-1)
         wanted, target = src.slots[edges] - src.own_rows, dst.slots[edges].long()
         source, pull = src.wanted[wanted].long(), pulled[wanted]
         stride = nodes + (int(source.max()) + 1 if len(source) else 1)
-        keys = _owner_of_wanted(src)[wanted].mul_(stride)
+        keys = peer_of_rows(src.routes[0].receives, wanted.device)[wanted].mul_(stride)
         keys, row = kernels.distinct(keys.add_(torch.where(pull, source + nodes, target)))
         peer, node, every = (
             keys // stride,
@@ -154,5 +177,5 @@ class Matrix(LinearMap):
             for part in (cols.to(src.wanted.dtype), *values)
         )
         ptr = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-        pushed = torch.bincount(peer[node < nodes], minlength=group.size).tolist()
+        pushed = node.masked_fill(node >= nodes, -1)
         return route, reverse, Sparse(Csr(ptr, cols), *values), remote, pushed

@@ -123,7 +123,7 @@ def _placed(points: Points, space: Space) -> tuple[Nodes, Points]:
         count = math.ceil(len(points.at) * min(wanted / max(space.shares.total, 1), 0.5))
         chosen = points.take(np.random.default_rng(0).choice(len(points.at), count, replace=False))
         sample = space.exchange([(rank, chosen) for rank in range(group.size)], points)[0].at
-        cuts = _bisect(points.at, np.arange(len(points.at)), sample, range(group.size), space)
+        cuts = _bisect(points.at, np.arange(len(points.at)), sample, group.hosts.members, space)
         points = space.exchange([(rank, points.take(places)) for rank, places in cuts], points)[0]
     if len(points.at):
         points = points.take(kd_tree(points.at).indices)
@@ -134,19 +134,24 @@ def _placed(points: Points, space: Space) -> tuple[Nodes, Points]:
 
 
 def _bisect(
-    at: NDArray, places: NDArray, sample: NDArray, ranks: range, space: Space
+    at: NDArray, places: NDArray, sample: NDArray, hosts: list[list[int]], space: Space
 ) -> Iterator[tuple[int, NDArray]]:
-    """Each rank's places. The longest side is cut where the sample divides as the ranks do."""
-    if len(ranks) == 1 or not len(sample):
-        yield ranks[0], places
+    """Each rank's places. The longest side is cut where the sample divides as the ranks do.
+
+    `hosts` has each host's ranks. The first cuts lie between hosts.
+    """
+    if len(hosts) == 1:
+        hosts = [[rank] for rank in hosts[0]]
+    if len(hosts) == 1 or not len(sample):
+        yield hosts[0][0], places
         return
-    sides, half = np.ptp(sample, axis=0), len(ranks) // 2
+    sides, half = np.ptp(sample, axis=0), len(hosts) // 2
     axes = sorted({int(sides.argmax()), int(sides[: space.dims].argmax())})  # a batch, then space
     keys = sample[:, axes].sum(1)
-    cut = np.sort(keys)[len(keys) * half // len(ranks)]
+    cut = np.sort(keys)[len(keys) * sum(map(len, hosts[:half])) // sum(map(len, hosts))]
     below = sum(at[places, axis] for axis in axes) < cut
-    yield from _bisect(at, places[below], sample[keys < cut], ranks[:half], space)
-    yield from _bisect(at, places[~below], sample[keys >= cut], ranks[half:], space)
+    yield from _bisect(at, places[below], sample[keys < cut], hosts[:half], space)
+    yield from _bisect(at, places[~below], sample[keys >= cut], hosts[half:], space)
 
 
 def _by_id(points: Points) -> tuple[NDArray, NDArray]:

@@ -15,8 +15,9 @@ from .._kernels import Csr, refuse_capture
 from .._plan import Directory, Plan, state_of_plan
 from ..partition import Partition, order_of
 from ..tensor import Layout, constant, gathered
-from ._matrix import Matrix, choose_pulled
+from ._matrix import Matrix
 from ._partitioners import Nodes
+from ._pulling import Pulling, choose_pulled
 
 
 class Layouts(NamedTuple):
@@ -126,9 +127,10 @@ class Topology:
     def _build_matrix(self, weights: Callable[[], tuple[Tensor | None, ...]]) -> Matrix:
         if (found := weights())[0] is None and None in self._matrices:
             return self._matrices[None]
-        matrix = Matrix(self.src, self.dst, self._pulled, *found)
+        matrix = Matrix(self.src, self.dst, self._pulling, *found)
         return matrix if found[0] is not None else self._matrices.setdefault(None, matrix)
 
     @functools.cached_property
-    def _pulled(self) -> Tensor:
+    def _pulling(self) -> Pulling:
+        """Collective."""
         return choose_pulled(self.src, self.dst)

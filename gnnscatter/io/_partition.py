@@ -19,6 +19,7 @@ def partition_file(
     parts: int,
     partitioner: str = "metis",
     *,
+    ranks_per_host: int | None = None,
     progress: bool = False,
     **options: Any,
 ) -> ShardSummary:
@@ -31,12 +32,14 @@ def partition_file(
 
     Args:
         partitioner: as in `write_shards`. A node table's `owner` column goes before it.
+        ranks_per_host: as in `write_shards`.
         progress: show progress bars on standard error.
     """
-    parts, given = check_target(Path(folder), parts, partitioner), Options(**options)
+    hosts = check_target(Path(folder), parts, partitioner, ranks_per_host)
+    given = Options(**options)
     with workspace(path, Path(folder), progress) as space:
         graph = read_in(space, Path(path), given, on_disk=True)
         graph = as_stored(graph) if isinstance(graph, GraphData) else graph
         if given.num_nodes is None and graph.arrays.keys() <= {"src", "dst", "edge_weight"}:
             check_sparse_ids(str(path), graph.num_nodes, len(graph.arrays["src"]))
-        return write_stored(graph, Path(folder), parts, partitioner, space)
+        return write_stored(graph, Path(folder), hosts, partitioner, space)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from .._control import Group
 from ._interface import Transport
 
-BUILT_IN = ("auto", "nvshmem", "shm", "torch")
+BUILT_IN = ("auto", "nvshmem", "shm", "shm+torch", "torch")
 REGISTERED: dict[str, Callable[[Group], Transport]] = {}
 
 

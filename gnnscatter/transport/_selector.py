@@ -44,13 +44,15 @@ class TransportSelector:
                 self.backend = "nvshmem"
             except Unavailable as reason:
                 self.fall_back(reason)
-        elif backend == "shm" or (self._auto and group.device.type == "cpu"):
-            from .shm import ShmTransport
+        elif backend in ("shm", "shm+torch") or (self._auto and group.device.type == "cpu"):
+            from .shm import ShmAndTorchTransport, ShmTransport
 
+            both = backend == "shm+torch" or (self._auto and group.hosts.has_two_levels)
+            name, kind = ("shm+torch", ShmAndTorchTransport) if both else ("shm", ShmTransport)
             try:
-                self.backend, self.transport = "shm", ShmTransport(group, pending, spin)
+                self.backend, self.transport = name, kind(group, pending, spin)
             except Unavailable as reason:
-                self.fall_back(reason, expected=not one_host)
+                self.fall_back(reason, expected=not (one_host or both))
         _log.info(
             "rank %d on %s moves rows by %s, and headers by %s",
             group.connections.rank,

@@ -4,11 +4,14 @@ import functools
 import json
 import os
 import time
+import warnings
+from pathlib import Path
 
 import pytest
 import torch
 from fresh import Host, Job, Torchrun, all_are_here, enter, wait_for
 from gnnscatter_apps.bench._packets import packets_of
+from relaying import agrees_and_crosses_once
 from test_checkpoint_train import (
     assert_resumed_exactly,
     held_until_the_kill,
@@ -62,7 +65,38 @@ def _choices(mesh):
 
 def test_auto_takes_shm_only_where_memory_is_shared(hosts):
     with job_on(hosts, _choices, 4) as job:
-        assert job.results() == [["shm", "torch"]] * 4
+        assert job.results() == [["shm", "shm+torch"]] * 4
+
+
+def _on_loopback():
+    (line,) = (line for line in Path("/proc/net/dev").read_text().splitlines() if "lo:" in line)
+    return int(line.partition(":")[2].split()[0])
+
+
+def _relayed(mesh):
+    agrees_and_crosses_once(mesh, "aaabb", [120] * 5)
+    x, plan = torch.ones(1000, 256), gs.Plan(torch.arange(5000), gs.Partition([1000] * 5))
+    gs.dist_gather(x, plan)
+    gs.comm.barrier()
+    before = _on_loopback()
+    gs.dist_gather(x, plan)
+    gs.comm.barrier()
+    assert _on_loopback() - before < x.nbytes / 100
+    assert not os.listdir("/dev/shm")
+
+    # More than the hosts' /dev/shm holds.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        wide = torch.arange(1000.0)[:, None].expand(-1, 10_000) + 1000 * mesh.rank
+        got = gs.dist_gather(wide, plan)
+    assert torch.equal(got, torch.arange(5000.0)[:, None].expand_as(got))
+    return mesh.backend, any("/dev/shm" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.slow
+def test_rows_within_a_host_stay_in_its_memory_while_they_fit(hosts):
+    with job_on(hosts, _relayed, 5) as job:
+        assert job.results() == [("torch", True)] + [("torch", False)] * 4
 
 
 def _headers(mesh):

@@ -22,9 +22,13 @@ _LEAST_SAMPLE = 1 << 20
 
 
 def streaming_owners(
-    src: Array, dst: Array, work: NDArray, first_target: int, parts: int, space: Workspace
+    src: Array, dst: Array, work: NDArray, first_target: int, hosts: list[range], space: Workspace
 ) -> NDArray:
-    """Each node's part. `work` is for all nodes, and the destinations begin at `first_target`."""
+    """Each node's part. `work` is for all nodes, and the destinations begin at `first_target`.
+
+    `hosts` has each host's parts.
+    """
+    parts = sum(map(len, hosts))
     if parts == 1 or not len(work):
         return np.zeros(len(work), np.int64)
     neighbours = _by_node(src, dst, first_target, space)
@@ -45,7 +49,7 @@ def streaming_owners(
         ends = np.stack([labels[src[span][::step]], labels[dst[span][::step] + first_target]])
         pairs.append(ends[:, ends[0] != ends[1]])
     u, v = np.concatenate(pairs, axis=1)
-    labels = weighted_owners(u, v, loads[loads > 0], ((loads > 0).sum(),), parts)[labels]
+    labels = weighted_owners(u, v, loads[loads > 0], ((loads > 0).sum(),), hosts)[labels]
     loads = np.bincount(labels, work, parts).astype(np.int64)
     _propagate(neighbours, labels, work, loads, int(_SLACK * work.sum() / parts), _SWEEPS[1], space)
     return labels

@@ -49,7 +49,12 @@ class ShardSummary:
 
 
 def write_shards(
-    data: GraphData, folder: str | os.PathLike[str], parts: int, partitioner: str | Tensor = "metis"
+    data: GraphData,
+    folder: str | os.PathLike[str],
+    parts: int,
+    partitioner: str | Tensor = "metis",
+    *,
+    ranks_per_host: int | None = None,
 ) -> ShardSummary:
     """Split a graph for `load_shard` on `parts` ranks. Not collective: call it in one process.
 
@@ -59,29 +64,36 @@ def write_shards(
             complete. Nothing else in it is touched.
         partitioner: "metis", "balanced" or "even", with the same result as in `gs.DistGraph`;
             "streaming", which needs no memory for the edges; or a tensor with each node's part.
+        ranks_per_host: "metis" and "streaming" then cut between the hosts first. Default: one host.
     """
-    parts = check_target(Path(folder), parts, partitioner)
+    hosts = check_target(Path(folder), parts, partitioner, ranks_per_host)
     graph = as_stored(data)
     if isinstance(partitioner, Tensor):
         graph.owners = check_index("partitioner", partitioner).cpu().numpy()
     with workspace(folder, Path(folder)) as space:
-        return write_stored(graph, Path(folder), parts, partitioner, space)
+        return write_stored(graph, Path(folder), hosts, partitioner, space)
 
 
-def check_target(folder: Path, parts: int, partitioner: object) -> int:
+def check_target(
+    folder: Path, parts: int, partitioner: object, ranks_per_host: int | None
+) -> list[range]:
+    """Returns each host's parts."""
     if not isinstance(partitioner, Tensor):
         check_choice("partitioner", partitioner, (*NAMES, "streaming"))
     if not 1 <= (parts := check_count("parts", parts)) <= MAX_PARTS:
         raise ValueError(f"parts must be from 1 to {MAX_PARTS}, one per rank, but is {parts}")
+    step = parts if ranks_per_host is None else check_count("ranks_per_host", ranks_per_host)
+    if step < 1:
+        raise ValueError("ranks_per_host must be 1 or more, but is 0; leave it out for one host")
     check_writable(folder)
-    return parts
+    return [range(first, min(first + step, parts)) for first in range(0, parts, step)]
 
 
 def write_stored(
-    graph: Stored, folder: Path, parts: int, partitioner: Any, space: Workspace
+    graph: Stored, folder: Path, hosts: list[range], partitioner: Any, space: Workspace
 ) -> ShardSummary:
     """A graph's own `owners` go before the partitioner."""
-    arrays, counts = dict(graph.arrays), sides(graph.num_nodes)
+    arrays, counts, parts = dict(graph.arrays), sides(graph.num_nodes), hosts[-1].stop
     src, dst, name = (
         arrays.pop("src"),
         arrays.pop("dst"),
@@ -96,7 +108,7 @@ def write_stored(
         "number the nodes without gaps",
     )
     degrees = _degrees(dst, counts[1])
-    owners = _owners(graph, name, counts[: 1 + two_sides], degrees, parts, space)
+    owners = _owners(graph, name, counts[: 1 + two_sides], degrees, hosts, space)
     layouts = [renumber(side, parts) for side in owners]
     (sources, src_ids, src_numbers), (targets, ids, numbers) = layouts[0], layouts[-1]
     owner, edge_counts = (
@@ -177,10 +189,10 @@ def _owners(
     name: str,
     counts: tuple[int, ...],
     degrees: NDArray,
-    parts: int,
+    hosts: list[range],
     space: Workspace,
 ) -> list[Tensor]:
-    src, dst = graph.arrays["src"], graph.arrays["dst"]
+    src, dst, parts = graph.arrays["src"], graph.arrays["dst"], hosts[-1].stop
     if graph.owners is not None:
         if len(counts) > 1 or graph.owners.shape != counts:
             raise ValueError(
@@ -195,10 +207,12 @@ def _owners(
         check_memory(
             "METIS", f"{len(src):,} edges", (120 * len(src) + 100 * sum(counts)) * (parts > 1), fix
         )
-        return metis_owners(torch.from_numpy(src[:]), torch.from_numpy(dst[:]), counts, parts)
+        return metis_owners(
+            torch.from_numpy(src[:]), torch.from_numpy(dst[:]), counts, parts, hosts
+        )
     if name == "streaming":
         work = np.concatenate([np.ones(sum(counts[:-1]), np.int64), degrees + 1])
-        found = streaming_owners(src, dst, work, sum(counts[:-1]), parts, space)
+        found = streaming_owners(src, dst, work, sum(counts[:-1]), hosts, space)
         return list(torch.from_numpy(found).split(list(counts)))
     every = [_degrees(src, counts[0]), degrees] if len(counts) > 1 else [degrees]
     return [range_owners(name, torch.from_numpy(each + 1), parts) for each in every]

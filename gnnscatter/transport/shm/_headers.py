@@ -12,9 +12,8 @@ import os
 import secrets
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-from ..._control import Group, Rounds, split_by_host, steps_among
+from ..._control import Group, Rounds, memory_id, split_by_host, steps_among
 from ._signals import FUTEX, HEADER, SLOT_BYTES, VERDICT, ShmSignals
 
 _FOLDER = "/dev/shm"
@@ -26,9 +25,7 @@ def shared_memory_id() -> str | None:
     if (choice := os.environ.get(_SETTING) or "auto") not in ("auto", "sockets"):
         raise ValueError(f'{_SETTING} must be "auto" or "sockets", but is {choice!r}; unset it')
     if choice == "auto" and sys.platform == "linux" and FUTEX and os.access(_FOLDER, os.W_OK):
-        with contextlib.suppress(OSError):
-            boot, folder = Path("/proc/sys/kernel/random/boot_id").read_text(), os.stat(_FOLDER)
-            return f"{boot.strip()} {folder.st_dev} {folder.st_ino}"
+        return memory_id()
     return None
 
 

@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import sys
+from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
@@ -27,14 +28,21 @@ class ShmTransport(HeapTransport):
 
     The file has a name only while the ranks open it, and is empty until then. It grows through the
     open descriptors, so no later failure can leave anything behind.
+
+    Args:
+        local: the ranks that share this rank's file. Default: all. A subclass serves the others.
     """
 
     overlaps = False  # the sender's own core moves the rows
 
-    def __init__(self, group: Group, pending: PendingExchanges, spin: bool) -> None:
+    def __init__(
+        self, group: Group, pending: PendingExchanges, spin: bool, local: Sequence[int] = ()
+    ) -> None:
         super().__init__(group, pending)
-        self._file = _open_together(group)
-        self._front = -(-group.size * SLOT_BYTES // mmap.PAGESIZE) * mmap.PAGESIZE
+        self._local = local = list(local or range(group.size))
+        self._index = local.index(group.rank)
+        self._file = _open_together(group, local[0])
+        self._front = -(-len(local) * SLOT_BYTES // mmap.PAGESIZE) * mmap.PAGESIZE
         try:
             self._allocate(0, self._front, self._front, 0)
         except BaseException:
@@ -42,8 +50,9 @@ class ShmTransport(HeapTransport):
             raise
         front = mmap.mmap(self._file, self._front)
         address = torch.frombuffer(front, dtype=torch.uint8).data_ptr()
-        self._signals = ShmSignals(group, memoryview(front).cast("q"), address, spin)
-        self._windows = torch.empty(group.size, 0, dtype=torch.uint8)
+        ranks = [group.ranks[peer] for peer in local]
+        self._signals = ShmSignals(group, memoryview(front).cast("q"), address, spin, ranks)
+        self._windows = torch.empty(len(local), 0, dtype=torch.uint8)
         self._signalled = 0  # how often this rank has signalled, which all ranks do in step
 
     def start(self, route: Route, outgoing: Outgoing) -> tuple[Tensor, int]:
@@ -55,9 +64,15 @@ class ShmTransport(HeapTransport):
         inbox, places = layout
         for place, span in places:
             writer[span](place, writer.x)
-        self._signalled = count = self._signalled + 1
+        self._signalled = count = self._signalled + 1  # `signal`, without the call
         self._signals.post(ROWS, count)
         return inbox, count
+
+    def signal(self) -> int:
+        """Not collective. Tell the host that this rank's rows are written. Returns a count."""
+        self._signalled += 1
+        self._signals.post(ROWS, self._signalled)
+        return self._signalled
 
     def wait(self, ticket: tuple[Tensor, int]) -> Tensor:
         inbox, count = ticket
@@ -83,22 +98,21 @@ class ShmTransport(HeapTransport):
 
         Those are given as the first row in the outbox and a count.
         """
-        rank = self.group.rank
+        index, local = self._index, list(enumerate(self._local))
         windows, sends = self._windows[:, offset:] if offset else self._windows, route.sends
         spans = list(zip(accumulate(sends, initial=0), sends, strict=False))
         # Starting at the next rank, so that senders don't all write to one peer.
-        peers = [*range(rank + 1, len(sends)), *range(rank)]
         places = [
-            (rows_in(windows[peer], route.lands_at[peer], sends[peer], dtype, shape), spans[peer])
-            for peer in peers
+            (rows_in(windows[i], route.lands_at[peer], sends[peer], dtype, shape), spans[peer])
+            for i, peer in local[index + 1 :] + local[:index]
             if sends[peer]
         ]
-        return rows_in(windows[rank], 0, route.inbox_rows, dtype, shape), places
+        return rows_in(windows[index], 0, route.inbox_rows, dtype, shape), places
 
     def resize(self, capacity: int) -> None:
-        size, front = self.group.size, self._front
+        size, front = len(self._local), self._front
         total, old = front + size * capacity, front + size * self.capacity
-        self._allocate(front + self.group.rank * capacity, capacity, total, old)
+        self._allocate(front + self._index * capacity, capacity, total, old)
         memory = mmap.mmap(self._file, size * capacity, offset=front)
         self._windows = torch.frombuffer(memory, dtype=torch.uint8).view(size, capacity)
 
@@ -110,7 +124,7 @@ class ShmTransport(HeapTransport):
         except OSError as error:
             problem = error.strerror
         if problem := next(filter(None, self.group.all_gather_json(problem)), None):
-            if self.group.rank == 0:
+            if self._index == 0:
                 os.ftruncate(self._file, old)
             self.group.all_gather_json(None)  # nobody allocates again before that is undone
             raise Unavailable(
@@ -120,18 +134,18 @@ class ShmTransport(HeapTransport):
             )
 
 
-def _open_together(group: Group) -> int:
-    """Collective. Ranks are on one host if, and only if, all can open the first one's file."""
-    path = group.all_gather_json(f"{FOLDER}/gnnscatter-{secrets.token_hex(12)}")[0]
+def _open_together(group: Group, first: int) -> int:
+    """Collective. Open the file that the rank `first` makes, as only the ranks of its host can."""
+    path = group.all_gather_json(f"{FOLDER}/gnnscatter-{secrets.token_hex(12)}")[first]
     file, problem = -1, None
     try:
-        for turn in (group.rank == 0, group.rank > 0):
+        for turn in (group.rank == first, group.rank != first):
             if turn and (group.device.type != "cpu" or sys.platform != "linux" or not FUTEX):
                 problem = (
                     f"rank {group.connections.rank} runs on {group.device.type}, {sys.platform}"
                 )
             elif turn:
-                create = os.O_CREAT | os.O_EXCL if group.rank == 0 else 0
+                create = os.O_CREAT | os.O_EXCL if group.rank == first else 0
                 try:
                     file = os.open(path, os.O_RDWR | create, 0o600)
                 except OSError as error:
@@ -141,7 +155,8 @@ def _open_together(group: Group) -> int:
             if found := next(filter(None, group.all_gather_json(problem)), None):
                 raise Unavailable(
                     f"the shm backend needs CPU ranks on one Linux host that share {FOLDER}, but "
-                    f"{found}. Choose graph_parallel so that a graph group fits on a host. {_FIX}"
+                    f"{found}. Choose graph_parallel so that a graph group fits on a host, or "
+                    f'backend="shm+torch" for CPUs on several. {_FIX}'
                 )
     except BaseException:
         if file >= 0:
