@@ -164,6 +164,7 @@ def test_the_benchmark_on_two_hosts(hosts, tmp_path):
         first.output(), second.output()  # the benchmark checks its own result
     (result,) = json.loads((tmp_path / "result.json").read_text())["runs"]
     assert (result["ranks"], result["backend"]) == (2, "torch")
+    assert result["bytes_between_hosts"] == result["bytes_sent"] != [0, 0]
 
 
 @pytest.mark.slow
