@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ._compat import at_end_of_backward, current_backward
@@ -83,6 +84,16 @@ def this_backward() -> Backward:
         _running = weakref.ref(running)
     assert running.backward is not None
     return running.backward
+
+
+def on_this_thread() -> contextlib.AbstractContextManager:
+    """For a block that runs a pass, which a GPU would otherwise get a thread of its own for.
+
+    Autograd orders nodes by numbers that each thread counts for itself. A checkpoint or a second
+    derivative makes nodes during the pass. Another thread's would fall otherwise among those of the
+    forward on each rank, and so would their collectives.
+    """
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from .._backward import backward_from_whole_loss
+from .._backward import backward_from_whole_loss, on_this_thread
 from .._compat import current_backward, with_torch_function, without_torch_function
 from .._gradients import PLAIN, WHOLE, convert, summed_if_local
 from .._level import level, running
@@ -193,7 +193,7 @@ def _grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **opti
         raise_unsupported("autograd.grad with is_grads_batched")
     inputs, zeros = _as_tuple(inputs), options.pop("materialize_grads", False)
     options["allow_unused"] = options.get("allow_unused") or zeros
-    with torch.enable_grad():
+    with torch.enable_grad(), on_this_thread():
         edges = list(map(_edge, inputs))
         if _has_rank_local(outputs):
             with running(None):
@@ -234,7 +234,8 @@ def _backward(func: Any, outputs: Any, **options: Any) -> None:
             nested = True
         else:
             roots, seeds = _roots(outputs, given)
-    with running(None), contextlib.nullcontext() if nested else backward_from_whole_loss():
+    this_pass = contextlib.nullcontext() if nested else backward_from_whole_loss()
+    with running(None), on_this_thread(), this_pass:
         torch.autograd.backward(roots, seeds, **options)
 
 

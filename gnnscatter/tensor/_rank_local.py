@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.compiler import is_dynamo_compiling
 
+from .._backward import on_this_thread
 from .._compat import (
     current_backward,
     is_forward_grad_enabled,
@@ -241,7 +242,7 @@ def _differentiate(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         with without_subclasses():
             return get_gradient_edge(x) if isinstance(x, RankLocalWhole) else x
 
-    with contextlib.ExitStack() as marks:
+    with on_this_thread(), contextlib.ExitStack() as marks:
         with torch.enable_grad():
             kwargs = {k: map_tensors(edge if k == "inputs" else plain, kwargs[k]) for k in kwargs}
             inputs, outputs = map_tensors(edge, args[1:]), map_tensors(root, args[0])

@@ -158,3 +158,22 @@ SWEEP = [
 @pytest.mark.parametrize("check", [models, scripts])
 def test_random_programs_are_exact(pool, check, size, seeds):
     pool.run(check, size, seeds)
+
+
+def with_skewed_threads(mesh):
+    """Autograd orders nodes by numbers that each thread counts for itself. A GPU has its own."""
+
+    def make_nodes(_):
+        with torch.enable_grad():
+            for _ in range(30_000 * (mesh.rank == 2)):
+                leaf.neg()
+
+    leaf = torch.ones((), requires_grad=True)
+    x = torch.ones((), device=mesh.device, requires_grad=True) * 1
+    x.register_hook(make_nodes)
+    x.neg().backward()
+    scripts(mesh, range(4))
+
+
+def test_ranks_order_a_checkpoints_backward_alike_whatever_they_have_differentiated_before(pool):
+    pool.run(with_skewed_threads, 3)
