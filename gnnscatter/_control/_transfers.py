@@ -1,14 +1,17 @@
-"""gloo's sends and receives, and a wait for them that can be left.
+"""Transfers of host memory between ranks, and a wait for them that can be left.
 
-They cannot be polled, and a wait that times out closes all of the rank's connections in the process
-group. So a thread waits for them without a limit, while the caller watches the job.
+gloo's sends and receives cannot be polled, and a wait that times out closes all of the rank's
+connections in the process group. So a thread waits for them without a limit, while the caller
+watches the job. Waking that thread and gloo's own costs far more than a few rows do, so small
+parts go as mail over our own sockets, which the caller reads itself.
 """
 
 import contextlib
+import ctypes
 import queue
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -21,6 +24,9 @@ from ._connections import NAP_SECONDS, PeerConnections
 
 _FOR_EVER, _AT_ONCE = timedelta(days=3650), timedelta(milliseconds=1)
 _TAG, _UNUSED_TAG = 0x6774, 0x6775  # apart from gs.comm.send's, and from the user's own sends
+# A part is mailed if it is this small and its ranks are this near in the group. Both ends know
+# both, so they choose alike. The distance bounds the sockets that a rank opens.
+MAIL_BYTES, _MAIL_DISTANCE = 1 << 15, 32
 
 
 class Batch:
@@ -31,6 +37,8 @@ class Batch:
         self.finished = not works
         self.running = threading.Lock()  # released at the end; cheaper than a threading.Event
         self.running.acquire()
+        self.mailed_to: list[int] = []
+        self.awaited_mail: list[tuple[int, Tensor]] = []  # the sender, and where its bytes land
 
 
 class TransferWaiter:
@@ -41,10 +49,17 @@ class TransferWaiter:
     """
 
     def __init__(
-        self, connections: PeerConnections, process_group: dist.ProcessGroup, ranks: Sequence[int]
+        self,
+        connections: PeerConnections,
+        process_group: dist.ProcessGroup,
+        name: str,
+        ranks: Sequence[int],
     ) -> None:
         self._connections, self._process_group, self._ranks = connections, process_group, ranks
         self._own = ranks.index(connections.rank)
+        self._topic = f"{name}.rows"
+        # For each sender, where its next messages land, oldest first.
+        self._landings: defaultdict[int, deque[Tensor]] = defaultdict(deque)
         self._queue: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._awaited: int | None = None  # the rank that the thread waits for now
@@ -53,22 +68,32 @@ class TransferWaiter:
         self._stopping = False
 
     def start(self, op: str, sends: dict[int, Tensor], receives: dict[int, Tensor]) -> Batch:
-        """Collective among those named. Post tensors on the host, by the peer's rank in the group.
+        """Collective among those named. Post bytes on the host, by the peer's rank in the group.
 
-        gloo pairs the transfers of two ranks in the order of posting, so one tag is enough.
+        The transfers of two ranks are paired in the order of posting, so one tag is enough.
         """
         group, works = self._process_group, list[tuple[int, Any]]()
+        mailed_to, awaited_mail = [], []
         for post, parts in (group.recv, receives), (group.send, sends):
             for peer, part in parts.items():
                 if peer == self._own:
                     continue
-                rank = self._ranks[peer]
-                try:
-                    works.append((rank, post([part], peer, _TAG)))
-                except RuntimeError as error:
-                    self.add(works)
-                    self._connections.explain(op, error, [rank])
+                rank, size = self._ranks[peer], part.nbytes
+                if size > MAIL_BYTES or abs(peer - self._own) > _MAIL_DISTANCE:
+                    try:
+                        works.append((rank, post([part], peer, _TAG)))
+                    except RuntimeError as error:
+                        self.add(works)
+                        self._connections.explain(op, error, [rank])
+                elif parts is sends:
+                    message = ctypes.string_at(part.data_ptr(), size)
+                    self._connections.post(rank, self._topic, message)
+                    mailed_to.append(rank)
+                else:
+                    self._landings[rank].append(part)
+                    awaited_mail.append((rank, part))
         batch = self.add(works)
+        batch.mailed_to, batch.awaited_mail = mailed_to, awaited_mail
         if self._own in sends:
             receives[self._own].copy_(sends[self._own])
         return batch
@@ -91,6 +116,10 @@ class TransferWaiter:
                 return ()
             return (self._connections.rank if (peer := self._awaited) is None else peer,)
 
+        for rank, part in batch.awaited_mail:
+            self._read_mail(rank, part, op)
+        for rank in batch.mailed_to:
+            self._connections.flush(rank, op)
         if not batch.finished:
             self._connections.wait(
                 op, missing, lambda: batch.running.acquire(True, NAP_SECONDS), False
@@ -117,6 +146,14 @@ class TransferWaiter:
                 dist.irecv(nothing, peer, self._process_group, _UNUSED_TAG).wait(_AT_ONCE)  # type: ignore[union-attr]
             thread.join(1)
         return not (thread.is_alive() or self._given_up)
+
+    def _read_mail(self, sender: int, part: Tensor, op: str) -> None:
+        """Fill `part`, unless that is done, and first those of earlier batches."""
+        landings = self._landings[sender]
+        while any(each is part for each in landings):
+            message, place = self._connections.receive(sender, self._topic, op), landings.popleft()
+            assert len(message) == place.nbytes
+            ctypes.memmove(place.data_ptr(), message, len(message))
 
     def _run(self) -> None:
         while (batch := self._queue.get()) is not None:

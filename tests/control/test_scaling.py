@@ -8,6 +8,7 @@ import signal
 import socket
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from gnnscatter_apps.bench._packets import packets_of
 from test_apps import parse
 
 import gnnscatter as gs
+from gnnscatter._control._transfers import MAIL_BYTES
 from gnnscatter.transport import Outgoing, Route
 from gnnscatter.transport._torch import TorchTransport
 
@@ -304,3 +306,43 @@ def test_a_failure_with_exchanges_in_flight_leaves_no_thread():
     with Job(_unfinished, 2, **ON_GLOO) as job:
         assert job.results([0]) == [["MainThread"]]
         job.join([0])
+
+
+def _small_and_large_parts(mesh):
+    """Parts on both sides of the limit, in one exchange and in turns between two ranks."""
+    group, rank, limit = mesh._job.graph, mesh.rank, MAIL_BYTES // 8
+    sizes, waits = [1, limit + 1, limit, 0, 3 * limit, 2], []
+
+    def counts(sender, receiver, n):
+        return sizes[(n + sender + 2 * receiver) % len(sizes)] * (sender != receiver)
+
+    def rows(sender, receiver, n):
+        return torch.arange(counts(sender, receiver, n)) + 10**6 * (
+            100 * n + 10 * sender + receiver
+        )
+
+    for n in range(len(sizes)):
+        sends, receives = zip(
+            *[(counts(rank, p, n), counts(p, rank, n)) for p in range(3)], strict=True
+        )
+        leaving = torch.cat([rows(rank, peer, n) for peer in range(3)])
+        inbox = torch.empty(sum(receives), dtype=torch.int64)
+        waits.append(group.start_all_to_all(inbox, leaving, sends, receives))
+    for n in [(0, 1, 2, 3, 4, 5), (5, 3, 0, 4, 1, 2), (4, 5)][rank]:
+        assert torch.equal(waits[n](), torch.cat([rows(peer, rank, n) for peer in range(3)]))
+
+
+def test_small_parts_and_large_ones_keep_their_order(pool):
+    pool.run(_small_and_large_parts, 3, **ON_GLOO)
+
+
+def _small_gather(mesh):
+    x = torch.arange(4.0)[:, None] + 4 * mesh.rank
+    waiter = mesh._job.graph.waiter
+    with mock.patch.object(waiter, "add", wraps=waiter.add) as on_gloo:
+        assert gs.dist_gather(x, torch.tensor([0, 11, 5])).view(-1).tolist() == [0, 11, 5]
+    assert on_gloo.called and not any(call.args[0] for call in on_gloo.call_args_list)
+
+
+def test_a_small_gather_posts_nothing_on_gloo(pool):
+    pool.run(_small_gather, 3, **ON_GLOO)
