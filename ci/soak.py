@@ -130,7 +130,10 @@ def _operations(mesh: gs.Mesh, seed: int) -> Iterator[None]:
             yield
 
 
-def _usage() -> Usage:
+def _usage(mesh: gs.Mesh) -> Usage:
+    if mesh.size > 4:  # then some ranks dial each other for small parts, and hang up when idle
+        gs.comm.barrier()
+        time.sleep(3)
     gc.collect()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return Usage(pages * os.sysconf("SC_PAGE_SIZE") / 2**20, len(os.listdir("/proc/self/fd")))
@@ -144,8 +147,8 @@ def soak(mesh: gs.Mesh, operations: int, seed: int) -> tuple[Usage, Usage]:
             scene.operate(kind)
     for done, _ in enumerate(itertools.islice(_operations(mesh, seed), operations)):
         if done == operations // 4:  # the caches of headers, which are bounded, fill meanwhile
-            before = _usage()
-    after = _usage()
+            before = _usage(mesh)
+    after = _usage(mesh)
     if after.mebibytes > before.mebibytes + _SLACK_MIB or after.descriptors > before.descriptors:
         raise AssertionError(f"rank {mesh.rank} grew from {before} to {after}")
     return before, after

@@ -90,7 +90,7 @@ class Group:
         self.host_headers: HeaderChannel | None = None  # if any of its ranks share a host
         # Called with the operation's name before each header is compared. It may end the job.
         self.before_check: Callable[[str], None] | None = None
-        self.waiter = TransferWaiter(connections, process_group, name, self.ranks)
+        self.waiter = TransferWaiter(connections, process_group, name, self.ranks, self.hosts)
         self._nccl_started = False
         self.calls = 0
         self.flags = 0  # the OR of what all ranks passed to the last `check_collective`

@@ -20,13 +20,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..errors import CollectiveMismatch
 from ._connections import NAP_SECONDS, PeerConnections
+from ._hosts import Hosts
 
 _FOR_EVER, _AT_ONCE = timedelta(days=3650), timedelta(milliseconds=1)
 _TAG, _UNUSED_TAG = 0x6774, 0x6775  # apart from gs.comm.send's, and from the user's own sends
-# A part is mailed if it is this small and its ranks are this near in the group. Both ends know
-# both, so they choose alike. The distance bounds the sockets that a rank opens.
-MAIL_BYTES, _MAIL_DISTANCE = 1 << 15, 32
+# A part is mailed if it is small and its ranks are near in the group. Both ends know both, so they
+# choose alike. Between hosts our sockets may be on a slower network than gloo's, but even at
+# 1 Gbit/s such a part takes less time than gloo's threads. The distance bounds the open sockets.
+MAIL_BYTES, MAIL_BYTES_BETWEEN_HOSTS, MAIL_DISTANCE = 1 << 15, 1 << 12, 16
 
 
 class Batch:
@@ -37,7 +40,6 @@ class Batch:
         self.finished = not works
         self.running = threading.Lock()  # released at the end; cheaper than a threading.Event
         self.running.acquire()
-        self.mailed_to: list[int] = []
         self.awaited_mail: list[tuple[int, Tensor]] = []  # the sender, and where its bytes land
 
 
@@ -54,10 +56,15 @@ class TransferWaiter:
         process_group: dist.ProcessGroup,
         name: str,
         ranks: Sequence[int],
+        hosts: Hosts,
     ) -> None:
         self._connections, self._process_group, self._ranks = connections, process_group, ranks
         self._own = ranks.index(connections.rank)
         self._topic = f"{name}.rows"
+        self._largest_mail = [0] * len(ranks)
+        for peer, is_far in enumerate(hosts.is_far):
+            if abs(peer - self._own) <= MAIL_DISTANCE:
+                self._largest_mail[peer] = MAIL_BYTES_BETWEEN_HOSTS if is_far else MAIL_BYTES
         # For each sender, where its next messages land, oldest first.
         self._landings: defaultdict[int, deque[Tensor]] = defaultdict(deque)
         self._queue: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
@@ -72,30 +79,32 @@ class TransferWaiter:
 
         The transfers of two ranks are paired in the order of posting, so one tag is enough.
         """
-        group, works = self._process_group, list[tuple[int, Any]]()
-        mailed_to, awaited_mail = [], []
-        for post, parts in (group.recv, receives), (group.send, sends):
-            for peer, part in parts.items():
+        works, mailed_to, awaited_mail = list[tuple[int, Any]](), [], []
+        try:
+            for peer, part in receives.items():
+                if peer == self._own:
+                    part.copy_(sends[peer])
+                elif part.nbytes > self._largest_mail[peer]:
+                    works.append((self._ranks[peer], self._process_group.recv([part], peer, _TAG)))
+                else:
+                    self._landings[self._ranks[peer]].append(part)
+                    awaited_mail.append((self._ranks[peer], part))
+            for peer, part in sends.items():
                 if peer == self._own:
                     continue
-                rank, size = self._ranks[peer], part.nbytes
-                if size > MAIL_BYTES or abs(peer - self._own) > _MAIL_DISTANCE:
-                    try:
-                        works.append((rank, post([part], peer, _TAG)))
-                    except RuntimeError as error:
-                        self.add(works)
-                        self._connections.explain(op, error, [rank])
-                elif parts is sends:
-                    message = ctypes.string_at(part.data_ptr(), size)
-                    self._connections.post(rank, self._topic, message)
-                    mailed_to.append(rank)
+                if part.nbytes > self._largest_mail[peer]:
+                    works.append((self._ranks[peer], self._process_group.send([part], peer, _TAG)))
                 else:
-                    self._landings[rank].append(part)
-                    awaited_mail.append((rank, part))
+                    message = ctypes.string_at(part.data_ptr(), part.nbytes)
+                    self._connections.post(self._ranks[peer], self._topic, message)
+                    mailed_to.append(self._ranks[peer])
+        except RuntimeError as error:
+            self.add(works)
+            self._connections.explain(op, error, [self._ranks[peer]])
         batch = self.add(works)
-        batch.mailed_to, batch.awaited_mail = mailed_to, awaited_mail
-        if self._own in sends:
-            receives[self._own].copy_(sends[self._own])
+        batch.awaited_mail = awaited_mail
+        for rank in mailed_to:  # a socket that is still being dialled needs this thread
+            self._connections.flush(rank, op)
         return batch
 
     def add(self, works: list[tuple[int, Any]]) -> Batch:
@@ -118,8 +127,6 @@ class TransferWaiter:
 
         for rank, part in batch.awaited_mail:
             self._read_mail(rank, part, op)
-        for rank in batch.mailed_to:
-            self._connections.flush(rank, op)
         if not batch.finished:
             self._connections.wait(
                 op, missing, lambda: batch.running.acquire(True, NAP_SECONDS), False
@@ -152,7 +159,9 @@ class TransferWaiter:
         landings = self._landings[sender]
         while any(each is part for each in landings):
             message, place = self._connections.receive(sender, self._topic, op), landings.popleft()
-            assert len(message) == place.nbytes
+            if len(message) != place.nbytes:
+                sizes = f"{len(message)} bytes in {op}, where {place.nbytes} were due"
+                self._connections.fail(CollectiveMismatch(f"rank {sender} sent {sizes}"))
             ctypes.memmove(place.data_ptr(), message, len(message))
 
     def _run(self) -> None:

@@ -13,7 +13,15 @@ from .._kernels import Csr, Sparse, index_dtype, kernels_for, refuse_capture
 from ..partition import Partition
 from ..transport import Route, negotiate_routes
 from ._linear_map import LinearMap
-from ._relay import Fan, is_worth_relaying, relayed_copy, relayed_sum, stand_ins, thinned_routes
+from ._relay import (
+    Fan,
+    could_be_worth_relaying,
+    is_worth_relaying,
+    relayed_copy,
+    relayed_sum,
+    stand_ins,
+    thinned_routes,
+)
 from ._stages import Copy, Relayed, Sum
 
 
@@ -135,7 +143,7 @@ def _plan_relay(
     group: Group, route: Route, served: Tensor
 ) -> tuple[tuple[Route, Route], Fan] | None:
     """Collective. None if the rows should go directly."""
-    if not group.hosts.has_two_levels:
+    if not could_be_worth_relaying(group, route):
         return None
     crossing, direct = stand_ins(group, route, served), group.hosts.far_total(route.sends)
     spared = int((crossing != torch.arange(len(served), device=served.device)).sum())

@@ -23,6 +23,12 @@ from ._stages import Collect, Copy, Relayed, Sum
 WORTH_RELAYING, FEWEST_SAVED = 1.1, 64
 
 
+def could_be_worth_relaying(group: Group, route: Route) -> bool:
+    """Not collective, but the same on all ranks. Small plans need not ask each other."""
+    most = route.largest_inbox * group.size
+    return group.hosts.has_two_levels and most >= FEWEST_SAVED * len(group.hosts.members)
+
+
 def is_worth_relaying(group: Group, direct: int, relayed: int) -> bool:
     """Collective, within a checked call. The arguments are this rank's share of what crosses."""
     direct, relayed = map(sum, zip(*group.all_gather_json([direct, relayed]), strict=True))

@@ -48,8 +48,10 @@ def choose_pulled(src: GatherMap, dst: GatherMap) -> Pulling:
 def _cover_between_hosts(group: Group, edges: Tensor, hosts: Tensor) -> tuple[Tensor, int]:
     """Collective. Whether each edge's source travels, and this rank's share of the rows that cross.
 
-    All edges from one host meet on one rank of the receiving host, whose ranks take turns.
+    All edges from one host meet on one rank of the receiving host, whose ranks take turns. That
+    is more than a rank's share, so they meet in the host's memory, and not in a GPU's.
     """
+    home, edges, hosts = edges.device, edges.cpu(), hosts.cpu()
     own, device, kernels = group.hosts.own, edges.device, kernels_for(edges.device)
     by_rank = kernels.group(kernels.upload(own, device)[hosts % len(own)], group.size, 0)
     sends = by_rank.ptr.diff().tolist()
@@ -64,7 +66,7 @@ def _cover_between_hosts(group: Group, edges: Tensor, hosts: Tensor) -> tuple[Te
         answers, rows = pulled[sources].byte(), _rows_sent(sources, targets, senders, pulled, bound)
     travels = torch.empty(len(edges), dtype=torch.bool, device=device)
     travels[by_rank.col] = group.all_to_all(answers, receives, sends).bool()
-    return travels, rows
+    return travels.to(home), rows
 
 
 def _cover(sources: Tensor, targets: Tensor, senders: Tensor, bound: int) -> Tensor:

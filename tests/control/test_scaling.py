@@ -336,6 +336,24 @@ def test_small_parts_and_large_ones_keep_their_order(pool):
     pool.run(_small_and_large_parts, 3, **ON_GLOO)
 
 
+def _mail_to_a_distant_rank(mesh, folder):
+    """Rank 3 is no partner of rank 0, which then does not read or write its sockets for a while."""
+    connections, x = mesh._job.graph.connections, torch.full((1, 1), float(mesh.rank))
+    plan = gs.Plan(torch.tensor([(mesh.rank + 3) % 6]), gs.Partition([1] * 6))
+    wait_for(lambda: connections._network._to.keys() == connections._network.partners)
+    with connections._lock:
+        handle = gs.dist_gather(x, plan, async_op=True)
+        if mesh.rank == 0:
+            wait_for((folder / "3").exists)
+    assert handle.wait() == (mesh.rank + 3) % 6
+    (folder / str(mesh.rank)).touch()
+
+
+@pytest.mark.slow
+def test_mail_has_left_when_its_exchange_has_begun(pool, tmp_path):
+    pool.run(_mail_to_a_distant_rank, 6, tmp_path, **ON_GLOO)
+
+
 def _small_gather(mesh):
     x = torch.arange(4.0)[:, None] + 4 * mesh.rank
     waiter = mesh._job.graph.waiter
