@@ -1,9 +1,9 @@
-"""The guide's recipe for CHGNet, against its own calculator. `make test-potentials` runs it."""
+"""The example for CHGNet, against its own calculator. `make test-potentials` runs it."""
 
 import importlib.util
 
 import pytest
-from atoms import assert_same, from_the_guide, systems
+from atoms import assert_same, systems
 
 pytestmark = [
     pytest.mark.slow,
@@ -13,6 +13,7 @@ pytestmark = [
 
 def all_systems(mesh):
     from chgnet.model import CHGNetCalculator
+    from gnnscatter_apps.examples.chgnet_calculator import calculator
 
     named = systems("Cu", "Au", 3.9)
     del named["left-handed"]  # there its own calculator divides by a negative volume
@@ -24,7 +25,7 @@ def all_systems(mesh):
     theirs = CHGNetCalculator(
         use_device="cpu", on_isolated_atoms="ignore", return_site_energies=True
     )
-    return assert_same(from_the_guide("CHGNet.load", mesh=mesh)["calc"], theirs, named, 2e-4)
+    return assert_same(calculator(mesh.device), theirs, named, 2e-4)
 
 
 def test_the_recipe_for_angles(pool):

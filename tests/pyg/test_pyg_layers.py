@@ -1,4 +1,4 @@
-"""Each of PyG's convolutions and normalisations is exact or refused, as docs/guide/pyg.md says."""
+"""Each of PyG's convolutions and norms is exact or refused, as docs/reference/pyg.md says."""
 
 import re
 from pathlib import Path
@@ -215,8 +215,8 @@ def sweep(mesh):
 
 
 def documented(heading, end="\n#"):
-    text = (Path(__file__).parents[2] / "docs/guide/pyg.md").read_text()
-    section = text.split(f"\n### {heading}\n")[1].split(end)[0]
+    text = (Path(__file__).parents[2] / "docs/reference/pyg.md").read_text()
+    section = text.split(f"\n## {heading}\n")[1].split(end)[0]
     return sorted(set(re.findall(r"`([A-Z]\w+)`", section)) & ALL)
 
 
@@ -227,7 +227,7 @@ def test_the_layers_listed_as_exact_are_exact(pool):
     classes, fused, formulas = pool.run(sweep, 3)[0]
     assert classes == documented("Exact")
     assert fused >= set(documented("Exact", "\n\n")) > {"GCNConv"}
-    listed = set(documented("Exact", "As formulas as far")) - set(documented("Exact", "\n\n"))
+    listed = set(documented("Exact", "are formulas as far")) - set(documented("Exact", "\n\n"))
     assert formulas >= listed > {"EdgeConv"}
 
 
