@@ -32,6 +32,8 @@ class GraphData:
         label_names: the name of each class of `y`, unless a node table's labels are its numbers.
         feature_names: the node table's columns that `x` is made of.
         batch: in a TU dataset, the graph that each node belongs to.
+        first_id: what the file calls node 0 if there are no `original_ids`: 1 in a format that
+            counts from 1, and else 0.
     """
 
     edge_index: Tensor
@@ -47,6 +49,7 @@ class GraphData:
     label_names: tuple[str, ...] | None = None
     feature_names: tuple[str, ...] | None = None
     batch: Tensor | None = None
+    first_id: int = 0
 
 
 def sides(num_nodes: int | tuple[int, int]) -> tuple[int, int]:
@@ -106,4 +109,5 @@ class Stored:
         names = {
             n: tuple(self.facts[n]) for n in ("label_names", "feature_names") if self.facts.get(n)
         }
+        fields["first_id"] = self.facts.get("first_id", 0)
         return GraphData(torch.from_numpy(edges), self.num_nodes, **fields, **names)  # type: ignore[arg-type]

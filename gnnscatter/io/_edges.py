@@ -24,9 +24,10 @@ def new_column(space: Workspace | None, dtype: Any) -> Column | MemoryColumn:
 def without_edges(
     num_nodes: int | tuple[int, int], weights: type | None, space: Workspace | None
 ) -> Stored:
-    """`weights` is their dtype, if the edges will have any."""
+    """For a format that counts from 1. `weights` is their dtype, if the edges will have any."""
     dtypes = {"src": np.int64, "dst": np.int64} | ({"edge_weight": weights} if weights else {})
-    return Stored(num_nodes, {name: new_column(space, kind) for name, kind in dtypes.items()})
+    columns = {name: new_column(space, kind) for name, kind in dtypes.items()}
+    return Stored(num_nodes, columns, {"first_id": 1})
 
 
 def append_edges(graph: Stored, src: NDArray, dst: NDArray, weight: NDArray | None) -> None:

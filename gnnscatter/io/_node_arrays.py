@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +20,13 @@ def rows_in(path: Path) -> int:
     return 0 if "id" in arrays else next((len(a) for a in arrays.values() if a.ndim), 0)
 
 
-def read_node_arrays(path: Path, count: int, numbers: NDArray, ids: Any) -> dict[str, Tensor]:
+def read_node_arrays(
+    path: Path, count: int, numbers: NDArray, ids: Any, first_id: int
+) -> dict[str, Tensor]:
     """The rows of some of a graph's `count` nodes, and the splits as places among those.
 
-    `numbers` are those nodes' numbers, and `ids` what the graph's file called them, or None.
+    `numbers` are those nodes' numbers, and `ids` what the graph's file called them, or None
+    if it counts them from `first_id`.
     """
     arrays = load_arrays(path, (*NODE_ARRAYS, "id"))
     for split in SPLITS:  # whole numbers may come as floats
@@ -40,16 +42,16 @@ def read_node_arrays(path: Path, count: int, numbers: NDArray, ids: Any) -> dict
             raise ValueError(
                 f"{path}: each id must have one row, but {index[index.duplicated()][0]!r} has two"
             )
+        ids = numbers + first_id if ids is numbers else ids
         places = index.get_indexer(ids.astype(str))
     elif rows != count and ids is not numbers and ids.dtype.kind == "i":
         places = np.where(ids < rows, ids, -1)
     else:
         places, rows = numbers, count
         if not np.array_equal(ids, numbers):
-            warnings.warn(
-                f"{path}: the nodes are relabelled, and its rows are taken to follow their ids in "
-                "ascending order; to join them by id, add an array named id, or use a node table",
-                stacklevel=1,
+            raise ValueError(
+                f"{path}: the nodes are relabelled, so its rows must say whose they are, but it "
+                "has no array id; add one, as in numpy.savez(path, id=ids, x=x), or use a table"
             )
     if len(places) and places.min() < 0:
         raise ValueError(

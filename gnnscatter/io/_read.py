@@ -33,12 +33,20 @@ class Options(NamedTuple):
     node_data: str | os.PathLike[str] | None = None
     node_columns: NodeColumns | None = None
     num_nodes: int | None = None
+    encoding: str = "utf-8"
 
     @property
     def has_table(self) -> bool:
         return self.node_data is not None and Path(self.node_data).suffix.lower() != ".npz"
 
     def check(self) -> None:
+        try:
+            "".encode(self.encoding)
+        except (LookupError, TypeError):
+            raise ValueError(
+                f"encoding must be one of Python's text encodings, but is {self.encoding!r}; try "
+                '"utf-8", "utf-16" or "cp1252"'
+            ) from None
         columns = self.columns
         if columns is not None and not (
             isinstance(columns, tuple | list)
@@ -73,6 +81,7 @@ def read_graph(
     node_data: str | os.PathLike[str] | None = None,
     node_columns: NodeColumns | None = None,
     num_nodes: int | None = None,
+    encoding: str = "utf-8",
 ) -> GraphData:
     """Read a whole graph into this process. Not collective, and needs no `gs.init`.
 
@@ -93,6 +102,7 @@ def read_graph(
             It is joined to the edges by id, which implies `relabel`. Or an `.npz` archive.
         node_columns: a `gs.io.NodeColumns`, if that table's columns have other names.
         num_nodes: the count, if the last nodes have no edges.
+        encoding: of the graph's file and the node table. Excel's "Unicode text" is "utf-16".
 
     Raises:
         ValueError: the file is broken, ambiguous or too large. The message has the line and cause.
@@ -102,7 +112,7 @@ def read_graph(
         >>> graph = gs.DistGraph.from_global(data.edge_index, data.num_nodes, data.edge_weight)
         >>> x = graph.shard(data.x)
     """
-    options = Options(columns, relabel, undirected, node_data, node_columns, num_nodes)
+    options = Options(columns, relabel, undirected, node_data, node_columns, num_nodes, encoding)
     with workspace(path) as space:
         return read_in(space, Path(path), options, on_disk=False)
 
@@ -151,12 +161,12 @@ def _joined(graph: Any, options: Options, space: Workspace, where: str) -> Store
     named = options.node_columns or NodeColumns()
     if not isinstance(named, NodeColumns):
         raise TypeError(f"node_columns must be a gs.io.NodeColumns, but is {named!r}")
-    nodes = NodeTable(Path(str(options.node_data)), named, space) if options.has_table else None
+    table = Path(str(options.node_data))
+    nodes = NodeTable(table, named, space, options.encoding) if options.has_table else None
     whole = graph if isinstance(graph, GraphData) else None
-    # Matrix Market, METIS and DIMACS files, and TU folders, which alone have a batch.
-    counts_from_one = isinstance(graph, Stored) or (whole is not None and whole.batch is not None)
     edges = graph if whole is None else as_stored(whole)
-    stored = stored_graph(edges, nodes, options.relabel, space, where, int(counts_from_one))
+    first_id = edges.facts.get("first_id", 0) if isinstance(edges, Stored) else 0
+    stored = stored_graph(edges, nodes, options.relabel, space, where, first_id)
     if whole is not None:
         _check_none_lost(whole, stored.arrays, where)
     return stored
@@ -185,7 +195,9 @@ def _with_arrays(graph: GraphData, path: Path, may_grow: bool) -> GraphData:
         if count > rows:
             check_sparse_ids(str(path), count, graph.edge_index.shape[1])
     check_memory(str(path), f"rows for {count:,} nodes", 32 * count)
-    fields: Any = read_node_arrays(path, count, np.arange(count), graph.original_ids)
+    fields: Any = read_node_arrays(
+        path, count, np.arange(count), graph.original_ids, graph.first_id
+    )
     return dataclasses.replace(graph, **fields)
 
 
@@ -225,7 +237,7 @@ def _open(path: Path, options: Options, space: Workspace, on_disk: bool) -> Any:
         return formats.read_npz(path)
     if path.suffix.lower() in (".parquet", ".npy"):
         path.stat()
-        return formats.EdgeList(path, options.columns, space)
+        return formats.EdgeList(path, options.columns, space, options.encoding)
     ending = (Path(path.stem) if path.suffix.lower() in formats.OPENERS else path).suffix.lower()
     if ending in _PICKLES:
         raise ValueError(
@@ -238,7 +250,7 @@ def _open(path: Path, options: Options, space: Workspace, on_disk: bool) -> Any:
             f"an edge list, but this is a packed or foreign {ending}; unpack it, or save it as CSV"
         )
     disk = space if on_disk else None
-    with formats.open_text(path, limited=True) as text:
+    with formats.open_text(path, True, options.encoding) as text:
         if first := text.first_line():
             text.unread(first)
         if ending in (".mtx", ".mm") or formats.BANNER.match(first):
@@ -250,7 +262,7 @@ def _open(path: Path, options: Options, space: Workspace, on_disk: bool) -> Any:
         if ending == ".gr" and first.lstrip().startswith(("c", "p")):
             no_edge_list("a DIMACS file")
             return formats.read_dimacs(text, disk)
-    return formats.EdgeList(path, options.columns, space)
+    return formats.EdgeList(path, options.columns, space, options.encoding)
 
 
 def _unzipped(path: Path, space: Workspace) -> Path:

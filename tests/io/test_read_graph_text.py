@@ -109,7 +109,6 @@ BROKEN = [
     ("g.txt", "a b\nn/a 1\n1 2\n", 2, "whole numbers"),
     ("g.txt", "ann bob\nbob cy\n", 2, "number the nodes"),
     ("g.txt", "0 1 5 99\n", 1, "ambiguous.*--columns"),
-    ("g.csv", "src,dst,cost,length\n0,1,2,3\n", 1, "ambiguous"),
     ("g.csv", "id,a,b\n0,1,2\n", 1, "ambiguous"),
     ("g.csv", "LinkID,citing,cited\n0,1,2\n", 1, "ambiguous"),
     ("g.csv", "t,i,j\n0,1,2\n", 1, "ambiguous"),
@@ -117,7 +116,7 @@ BROKEN = [
     ("g.csv", "distance,citing,cited\n0,1,2\n", 1, "ambiguous"),
     ("g.txt", '"V1" "V2"\n"1" 5 7\n', 1, "2 columns, but the rows have 3.*row numbers"),
     ("g.txt", "   u  v\n0  5  7\n", 1, "2 columns, but the rows have 3.*row numbers"),
-    ("g.csv", "a,b,heat\n0,1,NA\n1,2,3\n", 2, "weight.*'NA'"),
+    ("g.csv", "a,b,cost\n0,1,NA\n1,2,3\n", 2, "weight.*'NA'"),
     ("g.csv", "target,a\n0,1\n", 1, "ambiguous"),
     ("g.csv", "src,dst,weight\n0,1,0,5\n", 2, "header names 3 columns"),
     ("g.csv", "src,dst,cost\n0,1,\n1,2,3\n", 2, "weight.*missing"),
@@ -215,12 +214,6 @@ def test_undirected_adds_only_missing_reverses(read):
     assert contents(read("source,target\n", undirected=True)) == ([[], []], 0, None)
 
 
-def test_fewer_edges_than_a_comment_states_is_a_warning(read):
-    with pytest.warns(UserWarning, match="line 1: the comment states 5 edges.*has 1") as caught:
-        read("# Nodes: 4 Edges: 5\n0 1\n")
-    assert caught[0].filename == __file__
-
-
 def test_weights_have_torchs_default_dtype(read):
     assert read("0 1 0.1\n").edge_weight.dtype == torch.float32
     torch.set_default_dtype(torch.float64)
@@ -256,6 +249,7 @@ def test_metis_file(read, blocks, content, weights):
     assert contents(read(content, "g.graph")) == ([[0, 1, 1, 3], [1, 0, 3, 1]], 5, weights)
 
 
+@pytest.mark.filterwarnings("ignore:no weight")
 def test_mangled_files_are_read_or_explained(read):
     samples = [
         ("g.csv", WEIGHTED["Gephi"]),

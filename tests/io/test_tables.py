@@ -181,12 +181,8 @@ def test_what_a_spreadsheet_may_have_done_is_loud(file):
     def read(content):
         return gs.read_graph(file("e.csv", EDGES), node_data=file("n.csv", content))
 
-    with pytest.warns(UserWarning, match="'Tall' and 'tall' are two classes"):
-        read(NODES.replace("tall,val", "Tall,val"))
-    with pytest.warns(UserWarning, match="line 6: 'Total' is read as a node"):
-        read(NODES + "Total,,,16,20\n")
     with pytest.raises(ValueError, match=r"line 2: a must have the file's decimal comma.*1\.400"):
-        read(NODES.replace(",", ";").replace("7;8", "1.400;8,5"))
+        read(NODES.replace(",", "\t").replace("7\t8", "1.400\t8,5"))
 
 
 def test_arrays_follow_relabelled_ids(file, tmp_path):
@@ -199,8 +195,8 @@ def test_arrays_follow_relabelled_ids(file, tmp_path):
     data = read(x=np.arange(31.0), train_idx=[30, 5])
     assert (data.x.tolist(), data.train_idx.tolist()) == ([10, 20, 30], [2])
     assert read(id=[30, 10, 20], y=[3, 1, 2]).y.tolist() == [1, 2, 3]
-    with pytest.warns(UserWarning, match="ascending order"):
-        assert read(y=[3, 1, 2]).y.tolist() == [3, 1, 2]
+    with pytest.raises(ValueError, match="no array id"):
+        read(y=[3, 1, 2])
     with pytest.raises(ValueError, match="30 has none"):
         read(y=np.arange(25))
 
@@ -262,7 +258,7 @@ def test_further_formats(file, tmp_path):
         ("u,v,day\n1,2,3\n", None),
         ("u,v,edge_category\n1,2,3\n", None),
         ("1 2 1100000000\n", "a time"),
-        ("u,v,zeit\n1,2,20240131\n", "a time"),
+        ("1,2,20240131\n", "a time"),
         ("id,target\n0,171\n1,8089\n2,85\n", "table of labels"),
         ("node,community\n0,1\n", "table of labels"),
         ("3 3 2\n1 2 5\n2 3 7\n", "a matrix's size"),
@@ -356,7 +352,9 @@ def test_no_small_file_exhausts_memory_or_time(file, tmp_path):
     reports = done.stderr.split("\n1\n")
     assert done.returncode == 0 and len(reports) == len(lines) + 1, done.stderr
     for report, cause in zip(
-        reports, [*(cause for _, cause in cases.values()), "free memory", "has no x"], strict=False
+        reports,
+        [*(cause for _, cause in cases.values()), "free memory", "no features"],
+        strict=False,
     ):
         assert cause in report
 

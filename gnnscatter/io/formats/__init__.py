@@ -9,7 +9,7 @@ from ._npz import NODE_ARRAYS, check_ids, load_arrays, node_fields, read_npz
 # These import pandas, which is slow, so each is loaded at its first use.
 _LATER = {
     "_dimacs": ("read_dimacs",),
-    "_edge_list": ("Block", "EdgeList", "read_edge_list"),
+    "_edge_list": ("Block", "DoubtfulFile", "EdgeList", "read_edge_list"),
     "_matrix_market": ("BANNER", "read_matrix_market"),
     "_metis": ("read_metis",),
     "_node_table": ("NodeTable",),

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import csv
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice, pairwise, zip_longest
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from ._fields import Fields, clipped
@@ -22,8 +23,12 @@ _NUMBER = re.compile(r"[+-]?(\d++[.,]?\d*+|[.,]\d++)([eE][+-]?\d+)?")
 _END = "(node|vertex)?({})(node|vertex)?(id|idx|index)?"
 _SOURCE = re.compile(_END.format("source|src|from|origin|sender"))
 _TARGET = re.compile(_END.format("target|tgt|destination|dest|dst|to|receiver"))
-_WEIGHT = re.compile("w|(edge)?weight.*")
-_AMOUNT = re.compile("value|cost|dist(ance)?|length|capacity|rating|score|sign|count|strength")
+_WEIGHT = re.compile("w|wt|(edge)?weight.*|gewicht|poids|peso")
+# By convention the weight, where the file has no other column that could be it.
+_AMOUNT = re.compile(
+    "val(ue)?|amount|cost|dist(ance)?|length|capacity|rating|score|sign|count|strength"
+    "|freq(uency)?|similarity|c|d"
+)
 _OTHER = re.compile(
     "|unnamed.*|(e|edge|link|row|rel|relation)?(id|key|index|idx|no|nr|type|label|class)"
     "|rel(ation)?|ts|.*date|(date|unix)?time(stamp|set)?|unixts|indexlevel[0-9]+"
@@ -44,7 +49,7 @@ class Layout(NamedTuple):
     width: int
     used: tuple[int, ...]  # source, target and, if there is one, weight
     named: bool  # whether there is a header
-    guessed: bool  # whether the weight is one only because nothing else is
+    guessed: bool  # whether the weight is one only by its position
 
 
 class Head(NamedTuple):
@@ -191,6 +196,8 @@ def used_by_name(
     used: Sequence[int] | None
     if columns is not None:
         return tuple(_position(file, column, names, width) for column in columns), False
+    if names == ["", "0", "1", "2"]:  # pandas' index, and three columns without names
+        return (1, 2, 3), True
     if names:
         used = _by_name(plain, fields)
     else:
@@ -207,8 +214,13 @@ def used_by_name(
             f"labels; pass it as node_data or --node-data, or {COLUMNS_FIX}",
             line,
         )
-    said = names and used[2:] and any(p.fullmatch(plain[used[2]]) for p in (_WEIGHT, _AMOUNT))
-    return tuple(used), not said
+    if len(used) == 2 and (unread := [names[c] for c in _further_numbers(plain, fields, used)]):
+        warnings.warn(
+            f"no weight is read from {file.path}, since nothing names one of {unread} as that; to "
+            f"read one, or to say that there is none, {COLUMNS_FIX}",
+            stacklevel=1,
+        )
+    return tuple(used), not names
 
 
 def _is_label_table(first: str, second: str) -> bool:
@@ -252,9 +264,9 @@ def _header(text: Text, head: Head, fields: list[str], columns: Columns | None) 
 
 
 def _by_name(names: list[str], fields: list[str]) -> list[int] | None:
-    sources, targets, weights, others = (
+    sources, targets, weights = (
         [place for place, name in enumerate(names) if pattern.fullmatch(name)]
-        for pattern in (_SOURCE, _TARGET, _WEIGHT, _OTHER)
+        for pattern in (_SOURCE, _TARGET, _WEIGHT)
     )
     if len(sources) == len(targets) == 1:
         ends = sources + targets
@@ -263,22 +275,34 @@ def _by_name(names: list[str], fields: list[str]) -> list[int] | None:
         ends = [0, 1] if len(names) == 2 else plain[:2]
         if len(ends) < 2 or sources not in ([], ends[:1]) or targets not in ([], ends[1:]):
             return None
-        if len(plain) > 2 and _ends_lie_later([names[place] for place in plain]):
+        if len(plain) > 2 and not _ends_come_first(names, fields, plain):
             return None
-    weights = [place for place in weights if place not in ends] or [
-        place
-        for place, (name, field) in enumerate(zip_longest(names, fields, fillvalue=""))
-        if place not in ends + others
-        and (_AMOUNT.fullmatch(name) or _NUMBER.fullmatch(field) or _UNKNOWN.fullmatch(field))
-    ]
+    weights = [place for place in weights if place not in ends]
+    if not weights and len(further := _further_numbers(names, fields, ends)) == 1:
+        weights = [place for place in further if _AMOUNT.fullmatch(names[place])]
     return ends + weights if len(weights) <= 1 else None
 
 
-def _ends_lie_later(names: list[str]) -> bool:
-    """Whether these names give a reason to doubt that the first two are the source and target."""
-    if any(_OTHER.fullmatch(name) or _AMOUNT.fullmatch(name) for name in names[:2]):
+def _further_numbers(names: list[str], fields: list[str], ends: Sequence[int]) -> list[int]:
+    """The columns that somebody could mean as the weight."""
+    return [
+        place
+        for place, (name, field) in enumerate(zip_longest(names, fields, fillvalue=""))
+        if place not in ends
+        and not _OTHER.fullmatch(name)
+        and (_AMOUNT.fullmatch(name) or _NUMBER.fullmatch(field) or _UNKNOWN.fullmatch(field))
+    ]
+
+
+def _ends_come_first(names: list[str], fields: list[str], places: list[int]) -> bool:
+    """Whether no two of these columns but the first could be the source and the target."""
+    unknown = [p for p in places if not (_OTHER.fullmatch(names[p]) or _AMOUNT.fullmatch(names[p]))]
+    if unknown[:2] != places[:2]:
+        return False
+    if len(unknown) == 2 or _is_pair([names[place] for place in places[:2]]):
         return True
-    return not _is_pair(names[:2]) and any(map(_is_pair, pairwise(names)))
+    numeric = [place < len(fields) and bool(_NUMBER.fullmatch(fields[place])) for place in unknown]
+    return len(unknown) == 3 and numeric[0] == numeric[1] != numeric[2]
 
 
 def _is_pair(names: Sequence[str]) -> bool:

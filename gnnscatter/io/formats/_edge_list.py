@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +35,10 @@ _COUNT = re.compile(r"#\s*Nodes:\s*\d+\s+Edges:\s*(\d{1,20})|%\s*(\d{1,20})\s+\d
 _ROWS = 1 << 19
 
 
+class DoubtfulFile(ValueError):
+    """A refusal that holds whether the ids are read as numbers or as text."""
+
+
 class Block(NamedTuple):
     """Some consecutive edges. Their ends are int64, or a Series of text."""
 
@@ -53,8 +56,10 @@ class EdgeList:
         largest, place: the largest id that is a number, and where it stands.
     """
 
-    def __init__(self, path: Path, columns: Columns | None, space: Workspace) -> None:
-        self.path, self._columns, self._space = path, columns, space
+    def __init__(
+        self, path: Path, columns: Columns | None, space: Workspace, encoding: str
+    ) -> None:
+        self.path, self._columns, self._space, self._encoding = path, columns, space, encoding
         self.kind: str | None = None
         self.doubtful, self.largest, self.place = False, -1, str(path)
         self._guessed = self._bare = False  # whether the weight, and the ends, go by position only
@@ -91,11 +96,10 @@ class EdgeList:
             and self.largest == max(first[1:3])
             and min(first[1:3]) > 1
         ):
-            raise file.error(
-                f"this row looks like a matrix's size, since {count - 1:,} entries follow; put "
-                '"%%MatrixMarket matrix coordinate real general" above it, or if it is an edge, '
-                + COLUMNS_FIX,
-                first[0],
+            raise DoubtfulFile(
+                f"{file.where(first[0])}: this row looks like a matrix's size, since {count - 1:,} "
+                'entries follow; put "%%MatrixMarket matrix coordinate real general" above it, or '
+                f"if it is an edge, {COLUMNS_FIX}"
             )
 
     def check_node_count(self, edges: int) -> None:
@@ -107,7 +111,7 @@ class EdgeList:
             )
 
     def _text(self, names: bool) -> Iterator[tuple[Fields, pd.DataFrame, Sequence[int]]]:
-        with open_text(self.path, limited=True) as text:
+        with open_text(self.path, True, self._encoding) as text:
             head, count = (read_head_of_names if names else read_head)(text, self._columns), 0
             banner = _KONECT.fullmatch(next(iter(head.comments.values()), ""))
             self.kind = banner[1] if banner else None
@@ -120,10 +124,11 @@ class EdgeList:
                 self._bare = not (layout.named or self._columns or banner)
                 self.doubtful = names and not layout.named
                 used, words = layout.used, layout.used[:2] if names else ()
-                for table in text.tables(layout.separator, layout.width, used[len(words) :], words):
+                numbers, ids = used[len(words) :], used[len(words) : 2]
+                for table in text.tables(layout.separator, layout.width, numbers, words, ids):
                     count += len(table)
                     yield text, table, used
-            _compare_count(text, head, count)
+            _compare_count(text, head, count, banner is not None)
 
     def _parquet(self, names: bool) -> Iterator[tuple[Fields, pd.DataFrame, Sequence[int]]]:
         file = Parquet(self.path, self._space)
@@ -192,30 +197,27 @@ def _check_no_times(file: Fields, fields: pd.Series) -> None:
     whole, middle = (values == np.floor(values)).all(), np.median(values)
     days = (values // 10_000 >= 1900) & (values // 10_000 <= 2100) & (values % 10_000 <= 1231)
     fix = f"if it is a time, leave it out, and else name it: {COLUMNS_FIX}"
-    if middle >= 1e8 or (whole and days.all()):
+    years = values.min() >= 1900 and values.max() <= 2100
+    if middle >= 1e8 or (whole and (days.all() or years)):
         cause = f"a number such as {fields.iloc[0]} is more likely a time than a weight"
         raise file.error(f"{cause}; {fix}", fields.index[0])
-    if whole and values.min() >= 1900 and values.max() <= 2100:
-        warnings.warn(f"{file.path}: the weights all look like years; {fix}", stacklevel=1)
 
 
 def _check_no_labels(file: Fields, src: NDArray, dst: NDArray, weight: Any) -> None:
-    """Only a warning: a tree that is given by each node's parent may look the same."""
+    """A tree that is given by each node's parent may look the same, and then needs `columns`."""
     in_turn = weight is None and len(src) >= 32 and (np.diff(src) == 1).all()
     if in_turn and 1 < len(np.unique(dst)) <= len(src) // 8 and dst.max() < len(src) // 8:
-        warnings.warn(
-            f"{file.path}: each node has one row and a small number, as in a table of labels, but "
-            f"it is read as edges; if that is right, {COLUMNS_FIX}",
-            stacklevel=1,
+        raise DoubtfulFile(
+            f"{file.where()}: each node has one row and a small number, as in a table of labels; "
+            f"if these are edges, {COLUMNS_FIX}"
         )
 
 
-def _compare_count(text: Text, head: Head, edges: int) -> None:
-    """Only a warning: the count is a comment, and stays behind when people filter a file."""
+def _compare_count(text: Text, head: Head, edges: int, konect: bool) -> None:
     for line, comment in head.comments.items():
-        if (match := _COUNT.fullmatch(comment)) and (stated := int(match[1] or match[2])) > edges:
-            warnings.warn(
+        match = _COUNT.fullmatch(comment)
+        if match and (match[1] or konect) and (stated := int(match[1] or match[2])) > edges:
+            raise DoubtfulFile(
                 f"{text.where(line)}: the comment states {stated:,} edges, but the file has "
-                f"{edges:,}; it may be cut short",
-                stacklevel=7,
+                f"{edges:,}; copy it again if it is cut short, and else correct the comment"
             )

@@ -13,9 +13,13 @@ from numpy.typing import NDArray
 INT64 = 2**63 - 1
 MAX_ID_BYTES = 1024
 _GROUPED = r"[+-]?[1-9]\d{0,2},\d{3}"
-_BY_POINTS = r"[+-]?[1-9]\d{0,2}\.\d{3}"
+BY_POINTS = r"[+-]?[1-9]\d{0,2}\.\d{3}"
 # What a spreadsheet leaves of a long number, or of a failed cell.
 _SPOILED = r"[+-]?\d\.\d+[eE]\+\d+|#N/A|#[A-Z/0]+[!?]"
+ENCODING_FIX = (
+    'save the file as "CSV UTF-8", or name its encoding in encoding= or --encoding: utf-16 for '
+    'Excel\'s "Unicode text", cp1252 for its western "CSV"'
+)
 
 
 def clipped(value: object) -> str:
@@ -50,7 +54,7 @@ class Fields:
             self.require(fields, text != "", f"{what} must be given", "correct it")
         if "\ufffd" in everything:  # different names could have become one
             good = ~text.str.contains("\ufffd")
-            self.require(fields, good, f"{what} must be UTF-8", 'save the file as "CSV UTF-8"')
+            self.require(fields, good, f"{what} must be readable", ENCODING_FIX)
         if "+" in everything or "#" in everything:
             rule = f"{what} must not be rounded or an error of a spreadsheet"
             self.require(fields, ~text.str.fullmatch(_SPOILED), rule, "format the column as text")
@@ -94,7 +98,7 @@ class Fields:
     def check_no_thousands_points(self, fields: pd.Series, what: str) -> None:
         """In a file whose other numbers have shown a decimal comma."""
         if self._decimal_comma:
-            grouped = fields.astype(str).str.strip().str.fullmatch(_BY_POINTS)
+            grouped = fields.astype(str).str.strip().str.fullmatch(BY_POINTS)
             rule = f"{what} must have the file's decimal comma, and no thousands separator"
             self.require(fields, ~grouped, rule, "write all numbers like 1234.5")
 

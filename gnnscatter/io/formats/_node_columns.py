@@ -6,12 +6,16 @@ from collections.abc import Sequence
 
 @dataclasses.dataclass(frozen=True)
 class NodeColumns:
-    """The columns of a node table that have other names than the usual. Not collective.
+    """How to read a node table whose columns or labels are not the usual. Not collective.
 
     Attributes:
         id, label, split: default: the column of that name, in any case, if there is one.
         features: default: all other columns that hold numbers.
         owner: each node's part, from 0, for `partition_file`.
+        unlabelled: the labels that mean "no label", besides an empty cell. Default: NA, N/A, #N/A,
+            NaN and NULL, in any case.
+        classes: all classes, exactly as they are written, in the order of their numbers in `y`.
+            With an empty list, no label is read.
     """
 
     id: str | None = None
@@ -19,3 +23,10 @@ class NodeColumns:
     split: str | None = None
     features: Sequence[str] | None = None
     owner: str | None = None
+    unlabelled: Sequence[str] | None = None
+    classes: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        for name in "features", "unlabelled", "classes":
+            if isinstance(value := getattr(self, name), str):
+                raise TypeError(f"{name} must be a list, but is {value!r}; write [{value!r}]")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import re
-import unicodedata
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,18 +15,21 @@ from numpy.typing import NDArray
 
 from .._database import Workspace
 from ._columns import MAX_TITLES, checked_line, header_names, plain_name, separator_of_names
-from ._fields import Fields, clipped, float_dtype
+from ._fields import ENCODING_FIX, Fields, clipped, float_dtype
+from ._labels import MISSING, Labels, read_labels
 from ._node_columns import NodeColumns
 from ._parquet import Parquet
 from ._text import is_blank, open_text
 
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
 _SPLITS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2}
-_SPLITS |= dict.fromkeys((*_MISSING, "none"), -1)
+_SPLITS |= dict.fromkeys((*MISSING, "none"), -1)
 _ROW_NUMBERS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # pandas' index
 _NUMBER = re.compile(r"[+\-\N{MINUS SIGN}]?[\d.,]*+(?<=[\d.])([eE][+-]?\d+)?")
 _TRUTH = {"true": "1", "false": "0"}
-_LARGEST_CLASS = 1024
+_MASK = re.compile(r"(is)?(train|training|val|valid|validation|dev|test)(mask)?")
+_IN_MASK = {"1": True, "1.0": True, "true": True, "yes": True}
+_IN_MASK |= dict.fromkeys(("0", "0.0", "false", "no", ""), False)
+_MASKS = ("train mask", "val mask", "test mask")  # as roles
 
 
 class NodeBlock(NamedTuple):
@@ -41,21 +43,21 @@ class NodeBlock(NamedTuple):
 class NodeTable:
     """`feature_names` and the labels' codes are complete once all blocks have been read."""
 
-    def __init__(self, path: Path, columns: NodeColumns, space: Workspace) -> None:
-        self.path, self._columns, self._space = path, columns, space
+    def __init__(self, path: Path, columns: NodeColumns, space: Workspace, encoding: str) -> None:
+        self.path, self._columns, self._space, self._encoding = path, columns, space, encoding
         self.feature_names: list[str] = []
         self._labels: dict[str, int] = {}
+        self._label_lines: list[int] = []  # where each first stands
+        self._file, self._commas = Fields(path), False
 
     def blocks(self) -> Iterator[NodeBlock]:
         rows = self._parquet() if self.path.suffix.lower() == ".parquet" else self._text()
         for file, table, roles, features in rows:
-            numbers = {}
+            self._file, numbers = file, {}
             if "label" in roles:
-                codes, names = pd.factorize(table[roles["label"]].astype(str).str.strip())
-                if any("\ufffd" in name for name in names):
-                    raise file.error('labels must be UTF-8; save the file as "CSV UTF-8"')
-                known = [self._labels.setdefault(name, len(self._labels)) for name in names]
-                numbers["label"] = np.array(known, np.int64)[codes]
+                numbers["label"] = self._label_codes(file, table[roles["label"]])
+            if not roles.keys().isdisjoint(_MASKS):
+                numbers["split"] = _split_by_masks(file, table, roles)
             if "split" in roles:
                 fields = table[roles["split"]]
                 split = fields.astype(str).str.strip().str.lower().map(_SPLITS)
@@ -67,55 +69,29 @@ class NodeTable:
                     table[roles["owner"]], "the owner", 0, 2**16, "correct it"
                 )
             ids = file.names(table[roles["id"]], "the id")
-            if ids.iloc[-1].lower().rstrip(":") in ("total", "totals", "grand total"):
-                doubt = f"{ids.iloc[-1]!r} is read as a node; remove it if it is a row of sums"
-                warnings.warn(f"{file.where(ids.index[-1])}: {doubt}", stacklevel=1)
             yield NodeBlock(
                 ids, self._features(file, table, features) if features else None, numbers
             )
 
-    def labels(self, codes: NDArray) -> tuple[NDArray, tuple[str, ...] | None]:
+    def labels(self, codes: NDArray) -> Labels:
         """`y`, in which -1 or NaN is no label, and the classes' names unless they are numbers."""
-        texts = pd.Series(list(self._labels), dtype=object)
-        given = ~texts.str.lower().isin(_MISSING).to_numpy(bool)
-        values = pd.to_numeric(texts.where(given), errors="coerce").to_numpy(np.float64)
-        known = values[given]
-        if not np.isfinite(known).all() or texts[given].str.match(r"0\d").any():
-            names, classes = np.unique(texts[given].to_numpy(), return_inverse=True)
-            self._check_spelling(names)
-        elif (known != np.floor(known)).any():
-            return values.astype(float_dtype())[codes], None
-        elif known.min(initial=0) >= 0 and known.max(initial=0) < max(
-            _LARGEST_CLASS, 2 * len(known)
-        ):
-            return np.where(given, values, -1).astype(np.int64)[codes], None
-        else:
-            if -1 in known and 0 in known:
-                doubt = "-1 is taken as a class like any other; leave a missing label empty"
-                warnings.warn(f"{self.path}: {doubt}", stacklevel=1)
-            exact = [
-                int(t) if t.isdecimal() else int(v)
-                for t, v in zip(texts[given], known, strict=True)
-            ]
-            names, classes = np.unique(np.array(exact, object), return_inverse=True)
-        y = np.full(len(texts), -1)
-        y[given] = classes
-        return y[codes], tuple(map(str, names))
+        texts = pd.Series(list(self._labels), self._label_lines, object)
+        y, names = read_labels(self._file, texts, self._columns, self._commas)
+        return y[codes], names
 
-    def _check_spelling(self, names: NDArray) -> None:
-        seen: dict[str, str] = {}
-        for name in names:
-            other = seen.setdefault(
-                unicodedata.normalize("NFKC", name).casefold().rstrip("."), name
-            )
-            if other != name:
-                doubt = f"the labels {other!a} and {name!a} are two classes; spell one class alike"
-                warnings.warn(f"{self.path}: {doubt}", stacklevel=1)
-                return
+    def _label_codes(self, file: Fields, fields: pd.Series) -> NDArray:
+        codes, names = pd.factorize(texts := fields.astype(str).str.strip())
+        for name, line in zip(names, texts.drop_duplicates().index, strict=True):
+            if "\ufffd" in name:
+                raise file.error(f"a label must be readable, but is {name!r}; {ENCODING_FIX}", line)
+            if name not in self._labels:
+                self._labels[name] = len(self._labels)
+                self._label_lines.append(line)
+        return np.array([self._labels[name] for name in names], np.int64)[codes]
 
     def _text(self) -> Iterator[tuple[Fields, pd.DataFrame, dict[str, int], dict[int, str]]]:
         wanted = plain_name(self._columns.id or "id")
-        with open_text(self.path, limited=True) as text:
+        with open_text(self.path, True, self._encoding) as text:
             first: list[str] = []
             for line in itertools.islice(itertools.filterfalse(is_blank, text.lines()), MAX_TITLES):
                 header = header_names(line := checked_line(text, line).rstrip("\n").lstrip("# "))
@@ -127,7 +103,9 @@ class NodeTable:
             roles, features = self._roles(text, header)
             words = [column for role, column in roles.items() if role != "owner"]
             used = [*features, *(column for role, column in roles.items() if role == "owner")]
-            tables = text.tables(separator_of_names(line), len(header), used, words)
+            separator = separator_of_names(line)
+            self._commas = separator != ","
+            tables = text.tables(separator, len(header), used, words, complete=True)
             for count, table in enumerate(tables):
                 if not count and self._columns.features is None:
                     unused = [c for c in features if not _has_numbers(table[c])]
@@ -172,11 +150,19 @@ class NodeTable:
                     roles[role] = column
         if len(set(roles.values())) < len(roles):
             raise file.error(f"each of {list(roles)} needs a column of its own")
-        if (named := self._columns.features) is not None:
-            features = [find(name, "features", True)[0] for name in named]
-        else:
-            others = (c for c in range(len(header)) if c not in roles.values())
+        features = [find(name, "features", True)[0] for name in self._columns.features or ()]
+        masks = _masks(plain, [*features, *roles.values()])
+        if self._columns.features is None:
+            others = (c for c in range(len(header)) if c not in (*roles.values(), *masks))
             features = [c for c in others if not _ROW_NUMBERS.fullmatch(header[c])]
+        if masks and not self._columns.split:
+            if "split" in roles or len(set(masks.values())) < len(masks):
+                found = [header[c] for c in (roles.get("split"), *masks) if c is not None]
+                raise file.error(
+                    f"a node table must have one split, but has {found}; remove the others, or "
+                    "name a column of train, val and test in --split-column"
+                )
+            roles |= {role: column for column, role in masks.items()}
         if clash := [header[column] for column in features if column in roles.values()]:
             raise file.error(f"{clash[0]!r} cannot be a feature as well; leave it out")
         return roles, {column: header[column] for column in features}
@@ -209,10 +195,34 @@ class NodeTable:
         return np.column_stack(parts)
 
 
+def _masks(names: list[str], taken: list[int]) -> dict[int, str]:
+    """The roles of columns such as train_mask or is_test, and of train beside test."""
+    paired = {"train", "test"} <= set(names)
+    return {
+        column: _MASKS[_SPLITS[match[2]]]
+        for column, match in enumerate(map(_MASK.fullmatch, names))
+        if match and column not in taken and (match[1] or match[3] or paired)
+    }
+
+
+def _split_by_masks(file: Fields, table: pd.DataFrame, roles: dict[str, int]) -> NDArray:
+    split = np.full(len(table), -1, np.int8)
+    for code, role in enumerate(_MASKS):
+        if role in roles:
+            fields = table[roles[role]]
+            marks = fields.astype(str).str.strip().str.lower().map(_IN_MASK)
+            fix = "correct it, or if it is a feature, name it in --feature-columns"
+            file.require(fields, marks.notna(), f"the {role} must be 0, 1, true or false", fix)
+            chosen, rule = marks.to_numpy(bool), f"the {role} must be 0 for a node of another mask"
+            file.require(fields, ~chosen | (split < 0), rule, "put each node in one split")
+            split[chosen] = code
+    return split
+
+
 def _has_numbers(fields: pd.Series) -> bool:
     """Whether it is meant for numbers: those outnumber the words."""
     if fields.dtype.kind in "iufb":
         return True
     text = fields.astype(str).str.strip().str.lower().replace(_TRUTH)
-    given = text[~text.isin(_MISSING)]
+    given = text[~text.isin(MISSING)]
     return 2 * sum(bool(_NUMBER.fullmatch(each)) for each in given) >= max(len(given), 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bz2
 import contextlib
+import csv
 import gzip
 import io
 import lzma
@@ -18,7 +19,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from .._limits import check_expansion, check_memory
-from ._fields import Fields, clipped
+from ._fields import BY_POINTS, ENCODING_FIX, Fields, clipped
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 COMMENTS = ("#", "%", "//")
@@ -31,6 +32,8 @@ _HASH = r"#(?!N/A|[A-Z/0]+[!?])"
 _COMMENT = re.compile(rf'"?({_HASH}|%|//)')
 _TRAILING = re.compile(rf"\s({_HASH}|%\s|//)")
 _AMONG_NAMES = re.compile(r"(?m)^ *+(#|%|//)(\s|$)")  # "#tag" is a name
+_THREE_DECIMALS = re.compile(r"\.\d{3}(?!\d)")
+_PLAIN_DECIMAL = r"[+-]?\d*\.\d+([eE][+-]?\d+)?"
 _COUNT = re.compile("[0-9]{1,40}")
 
 
@@ -67,6 +70,7 @@ class Text(Fields):
         super().__init__(path)
         self._stream, self._packed, self._unread, self._size = stream, packed, "", 0
         self.skipped: re.Pattern | None = None
+        self._decimal_point = False  # whether a number has shown that a point marks decimals
 
     def first_line(self) -> str:
         """That is not empty."""
@@ -94,12 +98,19 @@ class Text(Fields):
             yield self.number - block.count("\n") + 1, block
 
     def tables(
-        self, separator: str, width: int, used: Sequence[int], words: Sequence[int] = ()
+        self,
+        separator: str,
+        width: int,
+        used: Sequence[int],
+        words: Sequence[int] = (),
+        ids: Sequence[int] = (),
+        complete: bool = False,
     ) -> Iterator[pd.DataFrame]:
         """The rest of the file as rows, indexed by line, without comments and empty rows.
 
         The `used` columns hold numbers, or else the fields' text for `integers` and `reals`. The
-        columns `words` hold text, which may begin like a comment.
+        columns `words` hold text, which may begin like a comment. `ids` are those of `used` that
+        hold whole numbers. With `complete`, no row may leave out its last fields.
         """
         as_text = dict.fromkeys(words, object) or None
         for first, block in self.blocks():
@@ -118,8 +129,49 @@ class Text(Fields):
                 table = self._parse(*given, as_text) if words else None
                 if table is None or not _is_clean(table, used, ()):
                     table = self._parse(*given, str)
+            if complete:
+                self._check_complete(table, block, first, separator)
+            # Semicolons come from countries where a point groups thousands.
+            doubted = [c for c in (used if separator == ";" else ids) if table[c].dtype.kind != "i"]
+            if doubted and not self._decimal_point and _THREE_DECIMALS.search(block):
+                rows = _rows(block, first, separator, width, bool(words), marked)
+                spelled = self._parse("".join(rows.values()), separator, width, list(rows), str)
+                self._check_points(spelled, used, doubted)
             if len(table):
                 yield table
+
+    def _check_complete(self, table: pd.DataFrame, block: str, first: int, separator: str) -> None:
+        """pandas fills up a short row, so only its line tells it from one with empty cells."""
+        last, width = table.iloc[:, -1], table.shape[1]
+        if not len(numbers := table.index[last.isna() | (last == "")]):
+            return
+        lines = block.split("\n")
+        for number in numbers:
+            line = lines[number - first]
+            count = len(line.split()) if separator == BLANKS else line.count(separator) + 1
+            if '"' in line and separator != BLANKS:
+                with contextlib.suppress(csv.Error):  # a field beyond csv's limit
+                    count = len(next(csv.reader([line], delimiter=separator)))
+            if count < width:
+                raise self.error(
+                    f"a row must have the header's {width} fields, but this has {count}; it may be "
+                    "cut short, so complete it, with a separator for each empty cell",
+                    number,
+                )
+
+    def _check_points(self, table: pd.DataFrame, used: Sequence[int], doubted: list[int]) -> None:
+        """1.000 may be one or a thousand, unless a number such as 0.500 or 2.5 tells."""
+        grouped = {}
+        for column in used:
+            fields = table[column].str.strip()
+            grouped[column] = fields.str.fullmatch(BY_POINTS)
+            if (fields.str.fullmatch(_PLAIN_DECIMAL) & ~grouped[column]).any():
+                self._decimal_point = True
+                return
+        for column in doubted:
+            rule = "a number must show whether its point marks decimals or thousands"
+            fix = "save the file without thousands separators, and decimals as in 1.5 or 1.5000"
+            self.require(table[column], ~grouped[column], rule, fix)
 
     def _read(self, size: int) -> str:
         if self._unread and not size:
@@ -129,6 +181,8 @@ class Text(Fields):
         start = self._unread + self._stream.read(size)
         end = self._rest_of_line()
         text, self._unread = start + end, ""
+        if not self._size:
+            text = text.removeprefix("\N{BYTE ORDER MARK}")
         self._size += len(text)
         if self._packed is not None:
             check_expansion(self.where(), self._packed.tell(), self._size)
@@ -136,8 +190,8 @@ class Text(Fields):
             text = self.skipped.sub("", text) or "\n" * bool(text)
         if "\0" in text:
             raise self.error(
-                "a graph in this format must be UTF-8 text, but this is binary or UTF-16; save it "
-                'as "CSV UTF-8", and end the name of a compressed file in .gz, .bz2 or .xz',
+                f"this format is text, but the file is binary or UTF-16; {ENCODING_FIX}; and end "
+                "the name of a compressed file in .gz, .bz2 or .xz",
                 self.number + 1 + text.count("\n", 0, text.index("\0")),
             )
         if text and not text.endswith("\n"):
@@ -222,16 +276,21 @@ def _rows(
 
 
 @contextlib.contextmanager
-def open_text(path: Path, limited: bool = False) -> Iterator[Text]:
+def open_text(path: Path, limited: bool = False, encoding: str = "utf-8") -> Iterator[Text]:
     """With `limited`, a compressed file may expand only as far as a real table does."""
     opener = OPENERS.get(path.suffix.lower())
     with (
         path.open("rb") as raw,
-        io.TextIOWrapper(opener(raw) if opener else raw, "utf-8-sig", "replace") as stream,
+        io.TextIOWrapper(opener(raw) if opener else raw, encoding, "replace") as stream,
     ):
         text = Text(path, stream, raw if opener and limited else None)
         try:
             yield text
+        except UnicodeError as error:
+            raise ValueError(
+                f"{path}: the encoding {encoding} must fit each text file, but does not fit this "
+                f"({error}); save the edges and the node table alike"
+            ) from None
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             raise ValueError(
                 f"{path}: the file is damaged or cut short somewhere after line {text.number} "

@@ -36,4 +36,4 @@ def read_tu(prefix: str) -> GraphData:
         label = whole_numbers("a label", -INT64, INT64)
         arrays["y"] = read_numbers(path("node_labels"), label, np.int64, None, nodes)
     data = from_arrays(prefix, arrays)
-    return dataclasses.replace(data, batch=torch.from_numpy(batch[:, 0] - 1))
+    return dataclasses.replace(data, batch=torch.from_numpy(batch[:, 0] - 1), first_id=1)

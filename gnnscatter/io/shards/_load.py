@@ -34,7 +34,7 @@ class Shard:
         graph: its `node_ids` and `edge_ids` are the numbers in the graph that was partitioned.
         x, y, original_ids, batch: a row for each of this rank's nodes. Ids that are no int64 are a
             NumPy array of objects.
-        label_names, feature_names: as in GraphData.
+        label_names, feature_names, first_id: as in GraphData.
         train_idx, val_idx, test_idx: positions among those rows.
         src_original_ids: a row for each of this rank's sources, if the graph is bipartite.
     """
@@ -50,6 +50,7 @@ class Shard:
     label_names: tuple[str, ...] | None = None
     feature_names: tuple[str, ...] | None = None
     batch: Tensor | None = None
+    first_id: int = 0
 
     @property
     def edge_index(self) -> Tensor:
@@ -84,7 +85,7 @@ def load_shard(
                 f"{folder}: {MANIFEST} and this rank's part must follow the shard format, but "
                 f"don't ({error!r}); run `gnnscatter partition` again"
             ) from None
-        kind = manifest.get("id_kind")
+        kind, first_id = manifest.get("id_kind"), manifest.get("first_id", 0)
         tensors = {name: decoded_ids(array, kind) for name, array in arrays.items()}
         if node_data is not None:
             if Path(node_data).suffix.lower() != ".npz":
@@ -92,7 +93,7 @@ def load_shard(
                     f"shards are loaded as they were written; pass the table {node_data} to "
                     "`gnnscatter partition` as --node-data, and leave it out here"
                 )
-            given = arrays["node_ids"], tensors.get("original_ids")
+            given = arrays["node_ids"], tensors.get("original_ids"), first_id
             tensors |= read_node_arrays(Path(node_data), targets.total, *given)
     group.check_collective(
         header("load_shard", manifest_checksum=zlib.crc32(repr(manifest).encode()))
@@ -110,7 +111,8 @@ def load_shard(
             tensors.get("edge_weight"),
         )
     names = {n: tuple(manifest[n]) for n in ("label_names", "feature_names") if manifest.get(n)}
-    return Shard(graph, **{name: tensors.get(name) for name in _ROWS}, **names)  # type: ignore[arg-type]
+    rows = {name: tensors.get(name) for name in _ROWS}
+    return Shard(graph, **rows, **names, first_id=first_id)  # type: ignore[arg-type]
 
 
 def _on(device: torch.device, value: Any) -> Any:

@@ -22,7 +22,7 @@ from .._limits import check_memory
 from ._manifest import check_writable, replace_contents
 from ._streaming import streaming_owners
 
-_NAMED = ("label_names", "feature_names")
+_FACTS = ("label_names", "feature_names", "first_id")
 MAX_PARTS = 2**16
 
 
@@ -267,7 +267,7 @@ def as_stored(data: GraphData) -> Stored:
     tensors = _checked(data)
     src, dst = tensors.pop("edge_index").long().numpy()
     arrays = {"src": src, "dst": dst} | {name: t.numpy() for name, t in tensors.items()}
-    facts: dict[str, Any] = {name: getattr(data, name) for name in _NAMED}
+    facts: dict[str, Any] = {name: getattr(data, name) for name in _FACTS}
     for name, count in zip(
         ("src_original_ids", "original_ids"), sides(data.num_nodes), strict=True
     ):
@@ -292,7 +292,7 @@ def _checked(data: GraphData) -> dict[str, Tensor]:
     tensors = {
         name: check_tensor(name, value).detach().cpu()
         for name, value in vars(data).items()
-        if name not in ("num_nodes", *_NAMED)
+        if name not in ("num_nodes", *_FACTS)
         and value is not None
         and not (name.endswith("original_ids") and isinstance(value, np.ndarray))
     }

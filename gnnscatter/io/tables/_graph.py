@@ -10,7 +10,7 @@ from .._data import SPLITS, Stored
 from .._database import Workspace
 from .._disk import Column, spans
 from .._edges import append_reverses, no_loops
-from ..formats import Block, EdgeList, NodeTable
+from ..formats import Block, DoubtfulFile, EdgeList, NodeTable
 from . import _ids
 
 
@@ -36,6 +36,8 @@ def stored_graph(
         if first_id and isinstance(edges, Stored):
             _check_counts_from_one(graph, edges, space, where)
         _relabel(graph, edges, first_id, kind, space, where)
+        if nodes is not None and kind == "VARCHAR":
+            _check_no_total(nodes, space)
     if isinstance(edges, EdgeList) and edges.kind == "sym":
         append_reverses(graph, no_loops(graph))
     space.close()
@@ -108,6 +110,21 @@ def _read_nodes(graph: Stored, nodes: NodeTable, space: Workspace) -> str:
     return kind
 
 
+def _check_no_total(nodes: NodeTable, space: Workspace) -> None:
+    """A spreadsheet's row of sums has no edge, and is the last row or the only word among ids."""
+    words = f"SELECT count(*) FROM nodes WHERE {_ids.key('id', 'HUGEINT')} IS NULL"
+    found = space.one(
+        "SELECT id, line FROM nodes WHERE regexp_full_match(lower(id), ?) "
+        f"AND (rowid = (SELECT max(rowid) FROM nodes) OR ({words}) = 1)",
+        "((grand |sub)?totals?|sum|summe|gesamt|average|mean):?",
+    )
+    if found and not space.one("SELECT 1 FROM edges WHERE src = $1 OR dst = $1", found[0]):
+        raise ValueError(
+            f"{nodes.path}, line {found[1]}: each row must be a node, but {found[0]!r} has no edge "
+            "and looks like a row of sums; remove it, or give the node another id"
+        )
+
+
 def _check_counts_from_one(graph: Stored, edges: Stored, space: Workspace, where: str) -> None:
     """A table that counts from 0 could otherwise fit too, with each row at its neighbour."""
     if isinstance(nodes := edges.num_nodes, int):
@@ -161,8 +178,8 @@ def _relabel(
     has_nodes, names = kind is not None, kind == "VARCHAR"
     try:
         count = _load_edges(graph, edges, first_id, names, space)
-    except ValueError:
-        if names:
+    except ValueError as error:
+        if names or isinstance(error, DoubtfulFile):
             raise
         count = 0  # a real fault comes again
     if not count and not names:  # "#tag" is a comment only among numbers

@@ -1,0 +1,132 @@
+"""What a node table's labels mean: classes, numbers, or no label."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import NoReturn
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ._fields import Fields, float_dtype
+from ._node_columns import NodeColumns
+
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
+_PLACEHOLDER = re.compile(r"(?i)\?+|-1|unknown|unlabell?ed|missing")
+_SEVERAL = re.compile(r"\s*[|;,]\s*")
+_WITH_COMMA = r"[+\-\N{MINUS SIGN}]?[\d.]*,?\d+"
+_LARGEST_CLASS = 1024
+_LIST_THEM = "list the classes in NodeColumns(classes=...) or --classes"
+
+Labels = tuple[NDArray, tuple[str, ...] | None]
+
+
+def read_labels(file: Fields, texts: pd.Series, columns: NodeColumns, commas: bool) -> Labels:
+    """`y` for each distinct text, and the classes' names unless they are their own numbers.
+
+    In `y`, -1 or NaN is no label. `texts` is indexed by the line on which each first stands.
+    `commas` says whether a comma may mark decimals, as it does where it separates no fields.
+    """
+    given = _given(texts, columns.unlabelled)
+    if columns.classes is not None:
+        return _listed(file, texts, given, columns.classes)
+    if columns.unlabelled is None:
+        _check_na_is_no_code(file, texts, given)
+    known = texts[given]
+    values = pd.to_numeric(known.str.replace("\N{MINUS SIGN}", "-"), errors="coerce")
+    if commas and values.isna().any() and known.str.fullmatch(_WITH_COMMA).all():
+        file.reals(known, "the label")  # refuses a comma that may group thousands
+        values = pd.to_numeric(known.str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-"))
+    numbers, y = values.to_numpy(np.float64), np.full(len(texts), -1)
+    if not np.isfinite(numbers).all() or known.str.match(r"0\d").any():
+        if columns.unlabelled is None:
+            _check_no_placeholder(file, known, np.isfinite(numbers))
+        _check_names(file, known)
+        names, y[given] = np.unique(known.to_numpy(), return_inverse=True)
+        return y, tuple(names)
+    negative = np.unique(numbers[numbers < 0])
+    lone = len(negative) == 1 and negative[0] % 1 == 0 and len(np.unique(numbers)) > 2
+    if lone and columns.unlabelled is None:
+        _refuse_as_unclear(file, known[numbers < 0])
+    if (numbers % 1).any():
+        reals = np.full(len(texts), np.nan, float_dtype())
+        reals[given] = numbers
+        return reals, None
+    if not len(negative) and numbers.max(initial=0) < max(_LARGEST_CLASS, 2 * len(numbers)):
+        y[given] = numbers
+        return y, None
+    exact = [int(t) if t.isdecimal() else int(v) for t, v in zip(known, numbers, strict=True)]
+    names, y[given] = np.unique(np.array(exact, object), return_inverse=True)
+    return y, tuple(map(str, names))
+
+
+def _given(texts: pd.Series, unlabelled: Sequence[str] | None) -> NDArray[np.bool_]:
+    if unlabelled is None:
+        return ~texts.str.lower().isin(MISSING).to_numpy(bool)
+    return (_places(texts, ["", *map(str, unlabelled)]) < 0).astype(bool)
+
+
+def _places(texts: pd.Series, names: Sequence[str]) -> NDArray:
+    """Of each text among the names, or -1. A column with gaps is often saved with "-1.0" for -1."""
+    places = {name: place for place, name in enumerate(names)}
+    return np.array([places.get(t, places.get(re.sub(r"\.0+$", "", t), -1)) for t in texts], int)
+
+
+def _listed(file: Fields, texts: pd.Series, given: NDArray, classes: Sequence[str]) -> Labels:
+    names = tuple(dict.fromkeys(map(str, classes)))
+    y = _places(texts, names)
+    if names:
+        fix = "add it to them, or name it in NodeColumns(unlabelled=...) or --unlabelled"
+        file.require(texts, (y >= 0) | ~given, "a label must be one of the listed classes", fix)
+    return y, names or None
+
+
+def _refuse_as_unclear(file: Fields, texts: pd.Series) -> NoReturn:
+    text = texts.iloc[0]
+    raise file.error(
+        f"it is ambiguous whether {text!r} is a label or marks a node without one; pass "
+        f"--unlabelled={text} if it marks one, and --unlabelled= if only an empty cell does "
+        "(in Python, NodeColumns(unlabelled=[...]))",
+        texts.index[0],
+    )
+
+
+def _check_na_is_no_code(file: Fields, texts: pd.Series, given: NDArray) -> None:
+    """NA is also North America, and Na is sodium."""
+    others = texts[given]
+    capitals = len(others) and others.str.fullmatch("[A-Z]{2,5}").all()
+    for spelling, like in ("NA", "[A-Z]{2}"), ("Na", "[A-Z][a-z]"), ("na", "[a-z]{2}"):
+        if (found := texts == spelling).any() and (capitals or others.str.fullmatch(like).any()):
+            _refuse_as_unclear(file, texts[found])
+
+
+def _check_no_placeholder(file: Fields, known: pd.Series, is_number: NDArray) -> None:
+    found = known.map(_PLACEHOLDER.fullmatch).notna().to_numpy(bool)
+    if is_number.sum() == len(known) - 1 > 1:  # one word among numbers
+        found = ~is_number
+    if found.any():
+        _refuse_as_unclear(file, known[found])
+
+
+def _check_names(file: Fields, known: pd.Series) -> None:
+    """Refuse two spellings of one class, and several classes in one cell."""
+    seen: dict[str, str] = {}
+    names = set(known)
+    for line, name in known.items():
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+        if (other := seen.setdefault(plain, name)) != name:
+            raise file.error(
+                f"a class must have one spelling, but there are {other!a} and {name!a}; spell "
+                f"them alike, or if they are two classes, {_LIST_THEM}",
+                line,
+            )
+        parts = _SEVERAL.split(name)
+        if len(parts) > 1 and ("|" in name or names.intersection(parts)):
+            raise file.error(
+                f"a node must have one label, but {name!r} looks like {len(parts)}; keep one, or "
+                f"if it is one class, {_LIST_THEM}",
+                line,
+            )

@@ -1,0 +1,165 @@
+"""Tables as people and spreadsheets save them: each is read as it was meant, or refused."""
+
+import gzip
+
+import numpy as np
+import pytest
+
+import gnnscatter as gs
+
+LABELS = "".join(f"{node} {node % 3}\n" for node in range(40))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_read(edges, nodes=None, saved_as="utf-8", named=None, **options):
+        (tmp_path / "e.csv").write_bytes(edges.encode(saved_as))
+        if nodes is not None:
+            (tmp_path / "n.csv").write_bytes(nodes.encode(saved_as))
+            options |= {"node_data": tmp_path / "n.csv"}
+            options |= {"node_columns": gs.io.NodeColumns(**named or {})}
+        return gs.read_graph(tmp_path / "e.csv", **options)
+
+    return write_and_read
+
+
+@pytest.mark.parametrize("relabel", [False, True])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("amount,payer,payee\n50,1,2\n", "ambiguous which of the 3 columns"),
+        ("betrag,zahler,empfaenger\n50,1,2\n", "ambiguous which of the 3 columns"),
+        ("jahr,betrag,zahler,empfaenger\n7,50,1,2\n", "ambiguous which of the 4 columns"),
+        ("0 1 1999\n1 2 2004\n", "line 1: .*1999.* a time"),
+        ("# Nodes: 4 Edges: 5\n0 1\n", "line 1: the comment states 5 edges.*has 1"),
+        ("% asym unweighted\n% 5 4 4\n0 1\n", "line 2: the comment states 5 edges"),
+        ("3 3 2\n1 2 5\n2 3 7\n", "a matrix's size"),
+        ("source;target;weight\n0;1;950\n1;2;1.400\n", "line 3: .*decimals or thousands"),
+        pytest.param(LABELS, "table of labels", id="labels"),
+    ],
+)
+def test_a_doubtful_edge_list_is_refused(read, content, cause, relabel):
+    with pytest.raises(ValueError, match=cause):
+        read(content, relabel=relabel)
+
+
+def test_columns_settle_the_doubt(read):
+    data = read("amount,payer,payee\n50,1,2\n", columns=("payer", "payee", "amount"))
+    assert (data.edge_index.tolist(), data.edge_weight.tolist()) == ([[1], [2]], [50])
+    assert read("0 1 1999\n", columns=(0, 1, 2)).edge_weight.tolist() == [1999]
+    assert read(LABELS, columns=(0, 1)).edge_index.shape == (2, 40)
+
+
+@pytest.mark.parametrize("further", ["is_fraud", "step", "step,amount,is_fraud", "cost,length"])
+def test_a_column_that_nothing_names_the_weight_is_left_out(read, further):
+    with pytest.warns(UserWarning, match=f"no weight.*{further.split(',')[0]}"):
+        data = read(f"source,target,{further}\n4,2{',1' * len(further.split(','))}\n")
+    assert data.edge_index.tolist() == [[4], [2]] and data.edge_weight is None
+
+
+@pytest.mark.parametrize(
+    "header", ["source,target,amount,time", "user,item,rating,timestamp", "from,to,weight,step"]
+)
+def test_a_name_makes_the_weight(read, header):
+    assert read(f"{header}\n4,2,5,9\n").edge_weight.tolist() == [5]
+
+
+@pytest.mark.parametrize("separator", ";,\t")
+def test_a_point_in_an_id_may_group_thousands(read, separator):
+    content = "1.000;2.000\n5;1.000\n".replace(";", separator)
+    with pytest.raises(ValueError, match=r"line 1: .*decimals or thousands.*'1\.000'"):
+        read(content)
+    assert read(content, relabel=True).original_ids.tolist() == ["1.000", "2.000", "5"]
+    decimals = "1.000;2.000\n0.000;1.000\n".replace(";", separator)
+    assert read(decimals).edge_index.tolist() == [[1, 0], [2, 1]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_an_encoding_is_named(read, encoding):
+    mark = "\ufeff" * (encoding == "utf-16-le")
+    files = f"{mark}from\tto\r\nJörg\tZoë\r\n", f"{mark}id\tlabel\r\nZoë\tsüß\r\nJörg\therb\r\n"
+    with pytest.raises(ValueError, match="--encoding"):
+        read(*files, saved_as=encoding)
+    data = read(*files, saved_as=encoding, encoding=encoding)
+    assert (data.original_ids.tolist(), data.label_names) == (["Jörg", "Zoë"], ("herb", "süß"))
+    assert (data.edge_index.tolist(), data.y.tolist()) == ([[0], [1]], [0, 1])
+
+
+def test_a_wrong_encoding_is_explained(read, tmp_path):
+    with pytest.raises(ValueError, match="text encodings, but is 'ansi-ish'"):
+        read("0,1\n", encoding="ansi-ish")
+    with pytest.raises(ValueError, match=r"e\.csv: the encoding utf-16 must fit"):
+        read("0,1\n", encoding="utf-16")
+    (tmp_path / "e.gz").write_bytes(gzip.compress("0\t1\n".encode("utf-16")))
+    made = gs.io.partition_file(tmp_path / "e.gz", tmp_path / "s", 1, "even", encoding="utf-16")
+    assert made.edges == (1,)
+
+
+def labelled(read, labels, separator=",", **named):
+    rows = "".join(f"{node}{separator}{label}\n" for node, label in enumerate(labels))
+    data = read("0,1\n", f"id{separator}label\n{rows}", named=named)
+    return data.y.tolist(), data.label_names
+
+
+@pytest.mark.parametrize(
+    ("labels", "cause", "named", "y", "names"),
+    [
+        ("0 1 -1", "line 4: .*'-1' is a label", {"unlabelled": ["-1"]}, [0, 1, -1], None),
+        ("1.0 2.0 -1.0", "is a label", {"unlabelled": ["-1"]}, [1, 2, -1], None),
+        ("0 1 -1", "--unlabelled=-1", {"unlabelled": []}, [1, 2, 0], ("-1", "0", "1")),
+        ("EU NA AS", "line 3: .*'NA'", {"unlabelled": []}, [1, 2, 0], ("AS", "EU", "NA")),
+        ("EU NA AS", "'NA'", {"unlabelled": ["NA"]}, [1, -1, 0], ("AS", "EU")),
+        ("1 2 unknown", "'unknown'", {"unlabelled": ["unknown"]}, [1, 2, -1], None),
+        ("a ? b", r"'\?'", {"unlabelled": ["?"]}, [0, -1, 1], ("a", "b")),
+        ("a|b a", "one label.*--classes", {"classes": ["a", "a|b"]}, [1, 0], ("a", "a|b")),
+        ("a;b a", "one label", {"classes": []}, [-1, -1], None),
+        ("a A NA", "one spelling", {"classes": ["a", "A"]}, [0, 1, -1], ("a", "A")),
+    ],
+)
+def test_a_doubtful_label_is_refused_until_an_option_tells(read, labels, cause, named, y, names):
+    with pytest.raises(ValueError, match=cause):
+        labelled(read, labels.split())
+    assert labelled(read, labels.split(), **named) == (y, names)
+
+
+def test_plain_labels_need_no_option(read):
+    assert labelled(read, ["yes", "NA", "no", ""]) == ([1, -1, 0, -1], ("no", "yes"))
+    assert labelled(read, ["1", "-1"]) == ([1, 0], ("-1", "1"))
+    assert labelled(read, ["1,5", "-2,25", "3"], ";") == ([1.5, -2.25, 3], None)
+    with pytest.raises(ValueError, match=r"line 3: .*listed classes, but is 'b'"):
+        labelled(read, ["a", "b"], classes=["a"])
+
+
+@pytest.mark.parametrize("masks", ["train_mask,test_mask", "is_train,Is Test", "train,test"])
+def test_masks_are_the_split(read, masks):
+    table = f"id,f,{masks}\n0,5,0,TRUE\n1,6,1,False\n2,7,0,\n"
+    data = read("0,1\n", table)
+    assert data.feature_names == ("f",)
+    assert [s.tolist() for s in (data.train_idx, data.val_idx, data.test_idx)] == [[1], [], [0]]
+    with pytest.raises(ValueError, match=r"line 3: .*one split"):
+        read("0,1\n", table.replace("False", "1"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ("0,5,a,train\n1,6\n2,7,b,test\n", "line 3: .*4 fields, but this has 2"),
+        ('0,5,a,train\n1,6,"b, c"', "line 3: .*4 fields, but this has 3"),
+        ("0,5,a,train\n1,6,,\nTotal,11,,\n", "line 4: .*'Total'.*row of sums"),
+        ("Sum:,11,,\n0,5,a,train\n1,6,,\n", "line 2: .*row of sums"),
+    ],
+)
+def test_a_row_that_is_no_whole_node_is_refused(read, rows, cause):
+    with pytest.raises(ValueError, match=cause):
+        read("0,1\n", f"id,f,label,split\n{rows}")
+
+
+def test_a_node_may_be_called_total(read):
+    assert read("from,to\nShell,Total\n", "id,f\nShell,1\nTotal,2\n").x.tolist() == [[1], [2]]
+
+
+def test_arrays_have_the_ids_of_a_file_that_counts_from_one(tmp_path):
+    (tmp_path / "g.graph").write_text("2 1\n2\n1\n")
+    np.savez(tmp_path / "n.npz", id=[2, 1], y=[20, 10])
+    data = gs.read_graph(tmp_path / "g.graph", node_data=tmp_path / "n.npz")
+    assert (data.y.tolist(), data.first_id) == ([10, 20], 1)
