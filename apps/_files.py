@@ -1,6 +1,7 @@
 """The options of every command that takes a graph file."""
 
 import argparse
+import csv
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ def add_file_options(parser: argparse.ArgumentParser, nodes: bool = True) -> Non
     add("--relabel", action="store_true", help="number an edge list's nodes without gaps")
     add("--undirected", action="store_true", help="add the reverse of each edge that has none")
     add("--num-nodes", type=count, metavar="N", help="if the last nodes have no edges")
+    add("--encoding", help='of text files (default: utf-8); Excel\'s "Unicode text" is utf-16')
     if nodes:
         add(
             "--node-data",
@@ -31,6 +33,13 @@ def add_file_options(parser: argparse.ArgumentParser, nodes: bool = True) -> Non
         for role in _ROLES[:3]:
             add(f"--{role}-column", metavar="NAME", help=f"in that table (default: {role})")
         add("--feature-columns", type=_names, metavar="A,B,...", help="default: all other numbers")
+        add(
+            "--unlabelled",
+            type=_names,
+            metavar="A,B,...",
+            help="the labels that mean none, besides an empty cell (default: NA, NaN and the like)",
+        )
+        add("--classes", type=_names, metavar="A,B,...", help="all classes, exactly as written")
 
 
 def file_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -38,11 +47,15 @@ def file_options(args: argparse.Namespace) -> dict[str, Any]:
     given = vars(args)
     named = {role: given.get(f"{role}_column") for role in _ROLES}
     named["features"] = given.get("feature_columns")
+    named |= {name: given.get(name) for name in ("unlabelled", "classes")}
     options = {
         name: given.get(name)
         for name in ("columns", "relabel", "undirected", "num_nodes", "node_data")
     }
-    return options | {"node_columns": gs.io.NodeColumns(**named) if any(named.values()) else None}
+    if given.get("encoding"):
+        options["encoding"] = given["encoding"]
+    has_names = any(value is not None for value in named.values())
+    return options | {"node_columns": gs.io.NodeColumns(**named) if has_names else None}
 
 
 def read_file(path: str | Path, args: argparse.Namespace) -> gs.io.GraphData:
@@ -52,7 +65,7 @@ def read_file(path: str | Path, args: argparse.Namespace) -> gs.io.GraphData:
 def check_options_for_shards(path: str | Path, args: argparse.Namespace) -> None:
     for name, value in file_options(args).items():
         if value and name != "node_data":
-            flag = "the columns' names" if name == "node_columns" else f"--{name.replace('_', '-')}"
+            flag = "the table's flags" if name == "node_columns" else f"--{name.replace('_', '-')}"
             raise ValueError(
                 f"shards are loaded as they were written, and {path} holds shards; pass {flag} to "
                 "`gnnscatter partition`, and leave it out here"
@@ -60,7 +73,8 @@ def check_options_for_shards(path: str | Path, args: argparse.Namespace) -> None
 
 
 def _names(text: str) -> list[str]:
-    return [word.strip() for word in text.split(",")]
+    """As in a row of CSV, so that a name with a comma can be quoted."""
+    return [word.strip() for word in next(csv.reader([text], skipinitialspace=True))]
 
 
 def _columns(text: str) -> list[int | str]:

@@ -17,9 +17,10 @@ from torch import Tensor
 
 import gnnscatter as gs
 
-from ._classifier import Classifier
 from ._dataset import Nodes
 from ._job import say
+from ._network import Network
+from ._scaling import Scaling
 
 _BLOCK_BYTES = 1 << 22
 _ENDINGS = {"predictions": (".csv", ".parquet"), "embeddings": (".npz",)}
@@ -34,7 +35,7 @@ def add_output_options(parser: argparse.ArgumentParser) -> None:
         "--predictions",
         type=Path,
         metavar="FILE",
-        help="id, prediction and confidence; .csv or .parquet",
+        help="id, prediction and a class's confidence; .csv or .parquet",
     )
     add("--embeddings", type=Path, metavar="FILE.npz", help="the arrays id and embedding")
 
@@ -59,22 +60,29 @@ def check_outputs(args: argparse.Namespace) -> None:
 def write_outputs(
     mesh: gs.Mesh,
     args: argparse.Namespace,
-    model: Classifier,
+    model: Network,
     nodes: Nodes,
     names: Sequence[str] | None,
+    target: Scaling | None,
 ) -> None:
-    """Collective. Each file appears whole or not at all."""
+    """Collective. Each file appears whole or not at all. `target` is that of a regression."""
     if not args.predictions and not args.embeddings:
         return
-    embeddings, logits = model.eval().outputs(nodes.x, nodes.edge_index)
-    ids = _Ids(nodes.ids, logits)
+    embeddings, out = model.eval().outputs(nodes.x, nodes.edge_index)
+    ids = _Ids(nodes.ids, out)
     if args.predictions:
-        confidence, classes = logits.softmax(1).max(1)
-        labels = np.array(names, object) if names else np.arange(logits.shape[1])
-        blocks = _in_order(mesh, ids.rows, classes, confidence)
-        rows = ((ids.decoded(i), labels[c], p) for i, c, p in blocks)
+        rows: _Blocks
+        if target is None:
+            confidence, classes = out.softmax(1).max(1)
+            labels = np.array(names, object) if names else np.arange(out.shape[1])
+            blocks = _in_order(mesh, ids.rows, classes, confidence)
+            rows = ((ids.decoded(i), labels[c], p) for i, c, p in blocks)
+        else:
+            blocks = _in_order(mesh, ids.rows, target.undo(out).flatten())
+            rows = ((ids.decoded(i), values) for i, values in blocks)
+        header = ("id", "prediction", "confidence")[: 3 if target is None else 2]
         write = _write_csv if args.predictions.suffix.lower() == ".csv" else _write_parquet
-        _publish(mesh, args.predictions, lambda draft: write(draft, rows), blocks)
+        _publish(mesh, args.predictions, lambda draft: write(draft, header, rows), blocks)
     if args.embeddings:
         of_ids, vectors = (_in_order(mesh, each) for each in (ids.rows, embeddings))
         count = len(embeddings)
@@ -150,20 +158,21 @@ def _publish(mesh: gs.Mesh, path: Path, write: Callable[[Path], None], *sources:
     say(mesh, f"wrote {path}")
 
 
-def _write_csv(path: Path, blocks: _Blocks) -> None:
+def _write_csv(path: Path, header: Sequence[str], blocks: _Blocks) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file, lineterminator="\n")
-        table.writerow(["id", "prediction", "confidence"])
-        for ids, labels, confidence in blocks:
-            cells = (map(_as_text, column.tolist()) for column in (ids, labels))
-            table.writerows(zip(*cells, (f"{p:.6f}" for p in confidence.tolist()), strict=True))
+        table.writerow(header)
+        for ids, labels, *confidence in blocks:
+            cells = [map(_as_text, column.tolist()) for column in (ids, labels)]
+            cells += [map("{:.6f}".format, column.tolist()) for column in confidence]
+            table.writerows(zip(*cells, strict=True))
 
 
 def _as_text(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
-def _write_parquet(path: Path, blocks: _Blocks) -> None:
+def _write_parquet(path: Path, header: Sequence[str], blocks: _Blocks) -> None:
     import duckdb
     import pandas as pd
 
@@ -173,9 +182,7 @@ def _write_parquet(path: Path, blocks: _Blocks) -> None:
         with duckdb.connect(config=config | {"autoinstall_known_extensions": False}) as database:
             database.execute("SET enable_progress_bar = false")
             for count, columns in enumerate(blocks):
-                table = pd.DataFrame(
-                    dict(zip(("id", "prediction", "confidence"), columns, strict=True))
-                )
+                table = pd.DataFrame(dict(zip(header, columns, strict=True)))
                 database.register("block", table)
                 database.execute(
                     f"{'INSERT INTO results' if count else 'CREATE TABLE results AS'} FROM block"

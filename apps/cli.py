@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 _COMMANDS = {
     "bench": "time gather, scatter or a GCN, and check the result",
-    "train": "train a node classifier",
-    "predict": "apply a trained classifier to a graph",
+    "train": "learn to predict a class or a number for each node",
+    "predict": "apply a trained model to a graph",
     "partition": "split a graph file into a shard per rank",
     "doctor": "list the backends that can run here, and check them",
 }

@@ -6,11 +6,13 @@ from typing import Any
 
 import gnnscatter as gs
 
-from ._classifier import Classifier
-from ._dataset import load_nodes
+from ._dataset import is_weighted, load_nodes
 from ._files import add_file_options
 from ._job import add_job_arguments, launch
+from ._network import Network
 from ._outputs import add_output_options, check_outputs, write_outputs
+from ._scaling import Scaling
+from ._settings import has_node_table, load_settings, reading_as_saved
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,10 +31,15 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _predict(mesh: gs.Mesh, args: argparse.Namespace) -> None:
-    saved = gs.load(args.checkpoint, {"settings": None, "model": None})
-    settings, weights = saved["settings"], saved["model"]
-    args = _as_trained(args, settings)
+    settings = load_settings(args.checkpoint)
+    weights = gs.load(args.checkpoint, {"model": None})["model"]
+    args = _as_trained(reading_as_saved(args, settings), settings)
     nodes, trained_on = load_nodes(args, labelled=False), settings.get("features")
+    if args.model == "gcn" and settings["weighted"] not in (None, is_weighted(nodes)):
+        raise ValueError(
+            f"the model was trained {'with' if settings['weighted'] else 'without'} edge weights, "
+            f"but {args.file} is read the other way; name the same columns in --columns"
+        )
     x = nodes.x
     if trained_on and nodes.feature_names and list(nodes.feature_names) != trained_on:
         if sorted(nodes.feature_names) != sorted(trained_on) or x.shape[1] != len(trained_on):
@@ -44,19 +51,22 @@ def _predict(mesh: gs.Mesh, args: argparse.Namespace) -> None:
     widths = _widths(weights, settings["--layers"])
     if x.shape[1] != widths[0]:
         raise ValueError(f"the model takes {widths[0]} features, but the nodes have {x.shape[1]}")
-    model = Classifier(args.model, widths, 0.0)
+    model = Network(args.model, widths, 0.0)
     model.load_state_dict(weights)
     gs.parallelize(model.to(mesh.device))
-    write_outputs(mesh, args, model, nodes._replace(x=x), settings.get("labels"))
+    nodes = nodes._replace(x=Scaling(*settings["scaling"]).apply(x))
+    target = settings["target"] and Scaling(*settings["target"])
+    write_outputs(mesh, args, model, nodes, settings.get("labels"), target)
 
 
 def _as_trained(args: argparse.Namespace, settings: dict[str, Any]) -> argparse.Namespace:
     """The file is read as the one that the model was trained on."""
-    given = {"model": settings.get("--model", "gcn"), "raw_features": settings["--raw-features"]}
+    given = {"model": settings["--model"]}
     if not gs.io.is_sharded(args.file):
         given["undirected"] = args.undirected or settings.get("--undirected", False)
-        if args.node_data and not args.node_data.lower().endswith(".npz"):
-            given["feature_columns"] = args.feature_columns or settings.get("features")
+    if has_node_table(args):
+        given["feature_columns"] = args.feature_columns or settings.get("features")
+        given["classes"] = []  # its labels are not needed, and so cannot be in doubt
     return argparse.Namespace(**vars(args) | given)
 
 

@@ -1,4 +1,4 @@
-"""`gnnscatter train`: node classification. The defaults are Kipf and Welling's."""
+"""`gnnscatter train`: a class or a number for each node. The defaults are Kipf and Welling's."""
 
 import argparse
 import contextlib
@@ -7,29 +7,39 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import gnnscatter as gs
 
-from ._classifier import LAYERS, Classifier
-from ._dataset import Dataset, load_dataset
+from ._dataset import is_weighted
 from ._files import add_file_options
 from ._job import add_job_arguments, count, launch, noting_sigterm, say
+from ._network import LAYERS, Network
 from ._outputs import add_output_options, check_outputs, write_outputs
+from ._problem import Dataset, load_dataset
+from ._scaling import KINDS
+from ._settings import check_same_run, load_settings, reading_as_saved, settings_of
+from ._tasks import Classification, Regression
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", help="a graph file, or a folder that `gnnscatter partition` wrote")
+    add("--task", choices=[Classification.name, Regression.name], help="default: by the labels")
     add("--model", choices=list(LAYERS), default="gcn")
     add("--epochs", type=count, default=200)
     add("--layers", type=count, default=2)
     add("--hidden", type=count, default=16)
-    add("--dropout", type=float, default=0.5)
+    add("--dropout", type=float, help="default: 0.5, or 0 in a regression")
     add("--lr", type=float, default=0.01)
     add("--weight-decay", type=float, default=5e-4, help="on the first layer")
-    add("--raw-features", action="store_true", help="don't scale each node's features to sum to 1")
+    add(
+        "--scaling",
+        choices=["auto", *KINDS],
+        default="auto",
+        help="of the features (default: counts by rows, and measurements by columns)",
+    )
+    add("--raw-features", action="store_const", dest="scaling", const="none", help="--scaling none")
     add("--runs", type=count, default=1, help="train with this many seeds, and give the mean")
     add("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from what is here")
     add("--checkpoint-every", type=count, default=10, metavar="EPOCHS")
@@ -46,49 +56,76 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _train(mesh: gs.Mesh, args: argparse.Namespace) -> float | None:
-    """The mean test accuracy; or None if a SIGTERM has ended it, with a checkpoint."""
+    """The mean test score; or None if a SIGTERM has ended it, with a checkpoint."""
     with noting_sigterm(bool(args.checkpoint)) as signals:
-        data = load_dataset(mesh, args)
-        nodes, features = data.nodes.x.shape
-        say(
-            mesh,
-            f"{args.file}: {nodes:,} nodes, {data.nodes.edge_index.size(1):,} edges, "
-            f"{features:,} features, {data.classes} classes; "
-            f"{mesh.data_size} x {mesh.graph_size} ranks on {mesh.backend}",
-        )
+        saved = _saved_settings(args.checkpoint)
+        args = reading_as_saved(args, saved)
+        data = load_dataset(mesh, args, saved)
+        task = data.task
+        if args.dropout is None:  # noise in the hidden units would shrink a predicted number
+            dropout = 0.5 if isinstance(task, Classification) else 0.0
+            args = argparse.Namespace(**vars(args) | {"dropout": dropout})
+        _describe(mesh, args, data)
         scores = []
         for seed in range(args.seed, args.seed + args.runs):
             if (model := _train_once(mesh, args, data, seed, signals)) is None:
                 return None
-            scores.append(_accuracy(model, data, data.test))
+            scores.append(_score(model, data, data.test))
             if args.runs > 1:
-                say(mesh, f"seed {seed}: {scores[-1]:.4f}")
+                say(mesh, f"seed {seed}: {_shown(scores[-1])}")
             if seed == args.seed:  # the one whose checkpoint `predict` finds
-                write_outputs(mesh, args, model, data.nodes, data.nodes.label_names)
-    say(mesh, f"test accuracy: {sum(scores) / len(scores):.4f}")
-    return sum(scores) / len(scores)
+                write_outputs(mesh, args, model, data.nodes, data.nodes.label_names, task.scaling)
+    mean = sum(scores) / len(scores)
+    if data.test.any():
+        say(mesh, f"always guessing {task.guess}: {_shown(task.score(None, data.test))}")
+        say(mesh, f"test {task.metric}: {_shown(mean)}")
+    return mean
+
+
+def _shown(score: float) -> str:
+    return f"{score:.3e}" if 0 < score < 0.01 else f"{score:.4f}"
+
+
+def _describe(mesh: gs.Mesh, args: argparse.Namespace, data: Dataset) -> None:
+    nodes, features = data.nodes.x.shape
+    say(
+        mesh,
+        f"{args.file}: {nodes:,} nodes, {data.nodes.edge_index.size(1):,} edges, "
+        f"{features:,} features, {data.task.summary}; "
+        f"{mesh.data_size} x {mesh.graph_size} ranks on {mesh.backend}",
+    )
+    say(mesh, f"--task {data.task.name}, scored by {data.task.metric}")
+    say(mesh, f"--scaling {data.scaling.kind}: features are scaled {KINDS[data.scaling.kind]}")
+    if args.model != "gcn" and is_weighted(data.nodes):
+        say(mesh, f"--model {args.model} leaves out the edges' weights, which only gcn uses")
 
 
 def _train_once(
     mesh: gs.Mesh, args: argparse.Namespace, data: Dataset, seed: int, signals: list[int]
-) -> Classifier | None:
+) -> Network | None:
     torch.manual_seed(seed)
-    widths = [data.nodes.x.shape[1], *[args.hidden] * (args.layers - 1), data.classes]
-    classifier = gs.parallelize(Classifier(args.model, widths, args.dropout).to(mesh.device))
-    model = gs.DataParallel(classifier) if mesh.data_size > 1 else classifier
+    widths = [data.nodes.x.shape[1], *[args.hidden] * (args.layers - 1), data.task.width]
+    network = Network(args.model, widths, args.dropout, data.scaling.kind != "columns")
+    network = gs.parallelize(network.to(mesh.device))
+    model = gs.DataParallel(network) if mesh.data_size > 1 else network
     groups = [
         {"params": list(layer.parameters()), "weight_decay": 0 if depth else args.weight_decay}
-        for depth, layer in enumerate(classifier.layers)
+        for depth, layer in enumerate(network.layers)
     ]
     optimizer = torch.optim.Adam(groups, lr=args.lr)
-    state = {"model": model, "optimizer": optimizer, "epoch": 0, "settings": _settings(args, data)}
+    state = {
+        "model": model,
+        "optimizer": optimizer,
+        "epoch": 0,
+        "settings": settings_of(args, data),
+    }
     # The first run keeps the folder itself, so that --runs can be raised later.
     folder = args.checkpoint and args.checkpoint / ("" if seed == args.seed else f"seed-{seed}")
-    labels = data.y[data.train]
+    labels = data.task.y[data.train]
     for epoch in range(_resume(mesh, args, folder, state) + 1, args.epochs + 1):
         model.train()
         optimizer.zero_grad()
-        loss = F.cross_entropy(model(data.nodes.x, data.nodes.edge_index)[data.train], labels)
+        loss = data.task.loss(model(data.nodes.x, data.nodes.edge_index)[data.train], labels)
         loss.backward()
         optimizer.step()
         stop = folder and bool(gs.comm.all_reduce(torch.tensor(len(signals)), "world"))
@@ -101,50 +138,37 @@ def _train_once(
             )
             return None
         if args.runs == 1 and epoch % max(args.epochs // 10, 1) == 0:
-            score = _accuracy(classifier, data, data.val)
             mean = gs.mean_loss(loss.detach())  # over the replicas
-            say(mesh, f"epoch {epoch:4}  loss {mean.item():.4f}  validation {score:.4f}")
-    return classifier
+            line = f"epoch {epoch:4}  loss {mean.item():.4f}"
+            if data.val.any():
+                score, guess = _score(network, data, data.val), data.task.score(None, data.val)
+                line += f"  validation {_shown(score)} (guessing: {_shown(guess)})"
+            say(mesh, line)
+    return network
 
 
-def _settings(args: argparse.Namespace, data: Dataset) -> dict[str, Any]:
-    """What a resumed run must share with the saved one. The job's shape may change."""
-    flags = "model layers hidden dropout lr weight_decay raw_features seed undirected"
-    labels, features = data.nodes.label_names, data.nodes.feature_names
-    facts = {"nodes": len(data.nodes.x), "edges": int(data.nodes.edge_index.size(1))}
-    names = {"labels": labels and list(labels), "features": features and list(features)}
-    return (
-        {f"--{name.replace('_', '-')}": vars(args)[name] for name in flags.split()} | facts | names
-    )
+def _saved_settings(folder: Path | None) -> dict[str, Any]:
+    """Collective. Empty if there is no checkpoint yet."""
+    with contextlib.suppress(FileNotFoundError):
+        return load_settings(folder) if folder else {}
+    return {}
 
 
 def _resume(mesh: gs.Mesh, args: argparse.Namespace, folder: Path | None, state: dict) -> int:
     """Load the checkpoint, if there is one, and return the number of epochs that are done."""
-    if folder is None:
+    if folder is None or not (saved := _saved_settings(folder)):
         return 0
-    with contextlib.suppress(FileNotFoundError):
-        saved = gs.load(folder, {"settings": None, "epoch": None})
-        # Older checkpoints lack some. The direction shows in the edges, and shards have no flag.
-        before = state["settings"] | {"--model": "gcn"} | saved["settings"]
-        for name, value in state["settings"].items():
-            if before[name] != value and name != "--undirected":
-                raise ValueError(
-                    f"{folder} holds a run with {name} {before[name]}, but this one has "
-                    f"{value}; repeat that run's arguments, or choose another --checkpoint"
-                )
-        if saved["epoch"] > args.epochs:
-            raise ValueError(
-                f"{folder} holds a run at epoch {saved['epoch']}, but --epochs is {args.epochs}; "
-                "raise it, or choose another --checkpoint"
-            )
-        state["epoch"] = gs.load(folder, {n: v for n, v in state.items() if n != "settings"})[
-            "epoch"
-        ]
-        say(mesh, f"resuming from {folder} after epoch {state['epoch']}")
-    return state["epoch"]
+    check_same_run(folder, saved, state["settings"])
+    epoch = gs.load(folder, {n: v for n, v in state.items() if n != "settings"})["epoch"]
+    if epoch > args.epochs:
+        raise ValueError(
+            f"{folder} holds a run at epoch {epoch}, but --epochs is {args.epochs}; raise it, or "
+            "choose another --checkpoint"
+        )
+    say(mesh, f"resuming from {folder} after epoch {epoch}")
+    return epoch
 
 
 @torch.no_grad()
-def _accuracy(model: Classifier, data: Dataset, nodes: Tensor) -> float:
-    right = model.eval()(data.nodes.x, data.nodes.edge_index).argmax(1) == data.y
-    return right[nodes].double().mean().item()
+def _score(model: Network, data: Dataset, nodes: Tensor) -> float:
+    return data.task.score(model.eval()(data.nodes.x, data.nodes.edge_index), nodes)

@@ -89,6 +89,10 @@ def read_graph(
     format implies. An edge list's ids are the node numbers; an id that no edge names is an isolated
     node. Nothing is ever unpickled.
 
+    Numbers from text have torch's default dtype. In an archive floats keep theirs, integer `y`
+    becomes int64, and other integers become floats; without `num_nodes`, the count is the rows of
+    `x` or `y`, or else the largest id plus 1. The zeros of a dense Matrix Market file are no edges.
+
     Args:
         path: an `.npz` archive, a Matrix Market (`.mtx`), METIS (`.graph`, `.metis`) or DIMACS
             (`.gr`) file, the folder of an OGB or TU dataset, or else an edge list: Parquet, `.npy`
@@ -96,7 +100,9 @@ def read_graph(
         columns: an edge list's source, target and, optionally, weight, by name or by position from
             0. Needed only where the file doesn't make them clear.
         relabel: number an edge list's nodes without gaps. Its ids may then be any text or 64-bit
-            integers, and `original_ids` has them.
+            integers, and `original_ids` has them. Among text ids, only a line that begins with
+            "# " or has no separator is a comment, and a first row that could be a header is an
+            edge if its ids occur again or look like the next row's.
         undirected: add the reverse of each edge that has none.
         node_data: a CSV or Parquet table with `id`, features, and optionally `label` and `split`.
             It is joined to the edges by id, which implies `relabel`. Or an `.npz` archive.

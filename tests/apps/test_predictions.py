@@ -114,7 +114,7 @@ def test_train_and_predict(pool, folder, model):
 
 
 def _disk_is_full(mesh, args):
-    def fail(path, blocks):
+    def fail(path, header, blocks):
         path.write_text("id,predi")
         next(blocks)
         raise OSError("No space left on device")

@@ -122,6 +122,15 @@ def test_a_doubtful_label_is_refused_until_an_option_tells(read, labels, cause, 
     assert labelled(read, labels.split(), **named) == (y, names)
 
 
+@pytest.mark.parametrize(
+    "labels",
+    [["(3.25)", "8"], ["8-", "3-"], ["1\xa0250,5", "7"], ["1", "2", "1,2"], ["35.000", "7"]],
+)
+def test_formatted_numbers_do_not_become_classes(read, labels):
+    with pytest.raises(ValueError, match=r"a name or a number|decimals or thousands"):
+        labelled(read, labels, ";")
+
+
 def test_plain_labels_need_no_option(read):
     assert labelled(read, ["yes", "NA", "no", ""]) == ([1, -1, 0, -1], ("no", "yes"))
     assert labelled(read, ["1", "-1"]) == ([1, 0], ("-1", "1"))

@@ -153,7 +153,7 @@ def test_numbers_as_ids_and_labels(file):
     data = gs.read_graph(edges, node_data=file("n.csv", "id,label,f\n30,2.0,3\n10,NA,1\n20,0,2\n"))
     exact([data.original_ids, data.y], [torch.tensor([10, 20, 30]), torch.tensor([-1, 0, 2])])
     assert data.label_names is data.train_idx is None and data.x.tolist() == [[1], [2], [3]]
-    with pytest.warns(UserWarning, match=r"\['note'\] hold no numbers"):
+    with pytest.warns(UserWarning, match=r"\['note'\] hold no plain numbers"):
         table = file("n.csv", "id,label,note\n030,9000,x\n010,-1,y\n020,9000,z\n")
         data = gs.read_graph(edges, node_data=table)
     assert named(data) == [("010", "030"), ("030", "020")] and data.x is None

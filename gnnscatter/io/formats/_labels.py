@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 import unicodedata
 from collections.abc import Sequence
 from typing import NoReturn
@@ -18,6 +19,8 @@ MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
 _PLACEHOLDER = re.compile(r"(?i)\?+|-1|unknown|unlabell?ed|missing")
 _SEVERAL = re.compile(r"\s*[|;,]\s*")
 _WITH_COMMA = r"[+\-\N{MINUS SIGN}]?[\d.]*,?\d+"
+# A number as a spreadsheet shows it: grouped, in brackets, or with a currency or a percent sign.
+_FORMATTED = r"[(+\-$€£¥ ]*(\d{1,3}([.,'\s]\d{3})+|\d+)([.,]\d+)?[)\-%$€£¥\s]*"
 _LARGEST_CLASS = 1024
 _LIST_THEM = "list the classes in NodeColumns(classes=...) or --classes"
 
@@ -37,11 +40,14 @@ def read_labels(file: Fields, texts: pd.Series, columns: NodeColumns, commas: bo
         _check_na_is_no_code(file, texts, given)
     known = texts[given]
     values = pd.to_numeric(known.str.replace("\N{MINUS SIGN}", "-"), errors="coerce")
-    if commas and values.isna().any() and known.str.fullmatch(_WITH_COMMA).all():
+    if commas and values.isna().any() and _has_decimal_commas(known):
         file.reals(known, "the label")  # refuses a comma that may group thousands
         values = pd.to_numeric(known.str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-"))
     numbers, y = values.to_numpy(np.float64), np.full(len(texts), -1)
     if not np.isfinite(numbers).all() or known.str.match(r"0\d").any():
+        if known.str.fullmatch(_FORMATTED).all():
+            fix = f"write numbers like -1234.5, one for each node, or {_LIST_THEM}"
+            file.require(known, np.isfinite(numbers), "a label must be a name or a number", fix)
         if columns.unlabelled is None:
             _check_no_placeholder(file, known, np.isfinite(numbers))
         _check_names(file, known)
@@ -61,6 +67,12 @@ def read_labels(file: Fields, texts: pd.Series, columns: NodeColumns, commas: bo
     exact = [int(t) if t.isdecimal() else int(v) for t, v in zip(known, numbers, strict=True)]
     names, y[given] = np.unique(np.array(exact, object), return_inverse=True)
     return y, tuple(map(str, names))
+
+
+def _has_decimal_commas(known: pd.Series) -> bool:
+    """Not if "1,2" could be a list of the labels 1 and 2."""
+    parts = {part for text in known for part in text.split(",")}
+    return bool(known.str.fullmatch(_WITH_COMMA).all()) and not parts <= set(known)
 
 
 def _given(texts: pd.Series, unlabelled: Sequence[str] | None) -> NDArray[np.bool_]:
@@ -88,7 +100,7 @@ def _refuse_as_unclear(file: Fields, texts: pd.Series) -> NoReturn:
     text = texts.iloc[0]
     raise file.error(
         f"it is ambiguous whether {text!r} is a label or marks a node without one; pass "
-        f"--unlabelled={text} if it marks one, and --unlabelled= if only an empty cell does "
+        f"--unlabelled={shlex.quote(text)} if it marks one, and --unlabelled= if only an empty cell does "
         "(in Python, NodeColumns(unlabelled=[...]))",
         texts.index[0],
     )

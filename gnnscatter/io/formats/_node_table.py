@@ -19,7 +19,7 @@ from ._fields import ENCODING_FIX, Fields, clipped, float_dtype
 from ._labels import MISSING, Labels, read_labels
 from ._node_columns import NodeColumns
 from ._parquet import Parquet
-from ._text import is_blank, open_text
+from ._text import Text, is_blank, open_text
 
 _SPLITS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2}
 _SPLITS |= dict.fromkeys((*MISSING, "none"), -1)
@@ -48,7 +48,7 @@ class NodeTable:
         self.feature_names: list[str] = []
         self._labels: dict[str, int] = {}
         self._label_lines: list[int] = []  # where each first stands
-        self._file, self._commas = Fields(path), False
+        self._file, self._separator = Fields(path), ","
 
     def blocks(self) -> Iterator[NodeBlock]:
         rows = self._parquet() if self.path.suffix.lower() == ".parquet" else self._text()
@@ -76,7 +76,10 @@ class NodeTable:
     def labels(self, codes: NDArray) -> Labels:
         """`y`, in which -1 or NaN is no label, and the classes' names unless they are numbers."""
         texts = pd.Series(list(self._labels), self._label_lines, object)
-        y, names = read_labels(self._file, texts, self._columns, self._commas)
+        if self._separator == ";" and self._columns.classes is None:
+            assert isinstance(self._file, Text)
+            self._file.check_points(texts.to_frame(), [0], [0])
+        y, names = read_labels(self._file, texts, self._columns, self._separator != ",")
         return y[codes], names
 
     def _label_codes(self, file: Fields, fields: pd.Series) -> NDArray:
@@ -103,8 +106,7 @@ class NodeTable:
             roles, features = self._roles(text, header)
             words = [column for role, column in roles.items() if role != "owner"]
             used = [*features, *(column for role, column in roles.items() if role == "owner")]
-            separator = separator_of_names(line)
-            self._commas = separator != ","
+            self._separator = separator = separator_of_names(line)
             tables = text.tables(separator, len(header), used, words, complete=True)
             for count, table in enumerate(tables):
                 if not count and self._columns.features is None:
@@ -124,7 +126,8 @@ class NodeTable:
     def _leave_out(self, names: list[str]) -> None:
         if names:
             warnings.warn(
-                f"{self.path}: the columns {names} hold no numbers, and are not read", stacklevel=1
+                f"{self.path}: the columns {names} hold no plain numbers, and are not read",
+                stacklevel=1,
             )
 
     def _roles(self, file: Fields, header: list[str]) -> tuple[dict[str, int], dict[int, str]]:

@@ -136,7 +136,7 @@ class Text(Fields):
             if doubted and not self._decimal_point and _THREE_DECIMALS.search(block):
                 rows = _rows(block, first, separator, width, bool(words), marked)
                 spelled = self._parse("".join(rows.values()), separator, width, list(rows), str)
-                self._check_points(spelled, used, doubted)
+                self.check_points(spelled, used, doubted)
             if len(table):
                 yield table
 
@@ -159,8 +159,10 @@ class Text(Fields):
                     number,
                 )
 
-    def _check_points(self, table: pd.DataFrame, used: Sequence[int], doubted: list[int]) -> None:
+    def check_points(self, table: pd.DataFrame, used: Sequence[int], doubted: list[int]) -> None:
         """1.000 may be one or a thousand, unless a number such as 0.500 or 2.5 tells."""
+        if self._decimal_point:
+            return
         grouped = {}
         for column in used:
             fields = table[column].str.strip()

@@ -65,7 +65,8 @@ def load_shard(
     """Load what `gnnscatter partition` or `write_shards` wrote. Collective over the graph group.
 
     The group may have any size. Each rank reads the manifest and the parts that hold its share, so
-    with a rank per part a host needs only its ranks' files.
+    with a rank per part a host needs only its ranks' files. Ranks take consecutive parts, and a
+    part that two ranks share is divided between them in proportion.
 
     Args:
         node_data: an `.npz` archive with `x`, `y` or splits, as in `gs.read_graph`.

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from .._database import Workspace
 from .._disk import Column
 
-# A whole number that a signed or an unsigned 64-bit integer can hold, or NULL. 1.0 is one, but 1.000
-# may be a thousand, and so stays text.
+# A whole number that a signed or an unsigned 64-bit integer can hold, or NULL. 1.0 is one, but
+# 1.000 may be a thousand, and so stays text.
 _WHOLE = (
     r"CASE WHEN regexp_full_match({0}, '[+-]?\d{{1,30}}(\.0?0?|\.00000*)?') THEN "
     r"CASE WHEN try_cast({0} AS HUGEINT) BETWEEN -9223372036854775808 AND 18446744073709551615 "
