@@ -11,7 +11,15 @@ from ._problem import Dataset
 
 _FLAGS = ("model", "layers", "hidden", "dropout", "lr", "weight_decay", "seed", "undirected")
 # The direction shows in the edges, and shards have no flag. The others show in the data.
-_NOT_COMPARED = ("--undirected", "--classes", "data", "weighted", "scaling", "target")
+_NOT_COMPARED = (
+    "--undirected",
+    "--classes",
+    "--feature-columns",
+    "data",
+    "weighted",
+    "scaling",
+    "target",
+)
 
 
 def settings_of(args: argparse.Namespace, data: Dataset) -> dict[str, Any]:
@@ -19,6 +27,7 @@ def settings_of(args: argparse.Namespace, data: Dataset) -> dict[str, Any]:
     labels, features = data.nodes.label_names, data.nodes.feature_names
     return {f"--{name.replace('_', '-')}": vars(args)[name] for name in _FLAGS} | {
         "--classes": args.classes,
+        "--feature-columns": args.feature_columns,
         "--task": data.task.name,
         "--scaling": data.scaling.kind,
         "nodes": len(data.nodes.x),
@@ -42,7 +51,7 @@ def load_settings(folder: Path) -> dict[str, Any]:
         "--scaling": kind,
         "scaling": [kind],
     }
-    first["--classes"] = saved.get("labels")
+    first |= {"--classes": saved.get("labels"), "--feature-columns": saved.get("features")}
     return first | {"data": {}, "weighted": None, "target": None} | saved
 
 
@@ -62,13 +71,14 @@ def check_same_run(folder: Path, saved: dict[str, Any], settings: dict[str, Any]
 
 
 def reading_as_saved(args: argparse.Namespace, saved: dict[str, Any]) -> argparse.Namespace:
-    """So that the run's own files give the same classes and weights as they did."""
+    """So that the run's own files give the same classes, features and weights as they did."""
     if not saved:
         return args
     # Without fingerprints, nothing else would show that a column is no longer the weight.
     given = {"weight_must_be_clear": saved["--model"] == "gcn" and not saved["data"]}
-    if has_node_table(args) and args.classes is None:
-        given["classes"] = saved["--classes"]
+    if has_node_table(args):
+        given["classes"] = args.classes or saved["--classes"]
+        given["feature_columns"] = args.feature_columns or saved["--feature-columns"]
     return argparse.Namespace(**vars(args) | given)
 
 

@@ -87,6 +87,19 @@ def test_measurements_are_scaled_by_column(command, tmp_path, columns):
     assert guess == pytest.approx(1 / 3, abs=1e-4)
 
 
+@pytest.mark.slow
+def test_cora_keeps_its_accuracy(command, data):
+    printed = command(f"train {data}/cora.npz")
+    assert "--scaling rows" in printed and scores(printed)[1] == pytest.approx(0.816, abs=0.003)
+
+
+@pytest.mark.slow
+def test_replicas_learn_a_number(command, tmp_path):
+    write_nodes(tmp_path, label=GROUP + 0.01 * NOISE, size=noisy())
+    guess, error = scores(command(f"train {FILES} --graph-parallel 1 --epochs 60 --checkpoint run"))
+    assert error < guess / 3
+
+
 def test_counts_are_scaled_by_row(command, tmp_path):
     words = np.random.default_rng(0).poisson(0.1 + 0.5 * (np.arange(30) % 3 == GROUP[:, None]))
     write_nodes(tmp_path, **{f"word{n}": column for n, column in enumerate(words.T)})
@@ -132,7 +145,7 @@ def test_whole_numbers_leave_a_choice(command, tmp_path, offset):
 @pytest.mark.parametrize(
     ("columns", "flags", "message"),
     [
-        ({"f": 1, "label": [f"${n}" for n in range(COUNT)]}, "", "plain numbers"),
+        ({"f": 1, "label": [f"{n} kg" for n in range(COUNT)]}, "", "plain numbers"),
         ({"f": 1, "label": GROUP + 0.5}, "--task classification", "have fractions"),
         ({"f": 1, "label": np.array(list("abc"))[GROUP]}, "--task regression", "are text"),
         ({"f": 1, "label": GROUP - 1}, "", "--unlabelled=-1"),

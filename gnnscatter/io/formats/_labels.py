@@ -58,7 +58,7 @@ def read_labels(file: Fields, texts: pd.Series, columns: NodeColumns, commas: bo
     if lone and columns.unlabelled is None:
         _refuse_as_unclear(file, known[numbers < 0])
     if (numbers % 1).any():
-        reals = np.full(len(texts), np.nan, float_dtype())
+        reals: NDArray = np.full(len(texts), np.nan, float_dtype())
         reals[given] = numbers
         return reals, None
     if not len(negative) and numbers.max(initial=0) < max(_LARGEST_CLASS, 2 * len(numbers)):
@@ -100,8 +100,8 @@ def _refuse_as_unclear(file: Fields, texts: pd.Series) -> NoReturn:
     text = texts.iloc[0]
     raise file.error(
         f"it is ambiguous whether {text!r} is a label or marks a node without one; pass "
-        f"--unlabelled={shlex.quote(text)} if it marks one, and --unlabelled= if only an empty cell does "
-        "(in Python, NodeColumns(unlabelled=[...]))",
+        f"--unlabelled={shlex.quote(text)} if it marks one, and --unlabelled= if only an empty "
+        "cell does (in Python, NodeColumns(unlabelled=[...]))",
         texts.index[0],
     )
 
