@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Iterator, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -82,9 +83,11 @@ def check_target(
         check_choice("partitioner", partitioner, (*NAMES, "streaming"))
     if not 1 <= (parts := check_count("parts", parts)) <= MAX_PARTS:
         raise ValueError(f"parts must be from 1 to {MAX_PARTS}, one per rank, but is {parts}")
+    if isinstance(ranks_per_host, Integral) and ranks_per_host < 1:
+        raise ValueError(
+            f"ranks_per_host must be 1 or more, but is {ranks_per_host}; leave it out for one host"
+        )
     step = parts if ranks_per_host is None else check_count("ranks_per_host", ranks_per_host)
-    if step < 1:
-        raise ValueError("ranks_per_host must be 1 or more, but is 0; leave it out for one host")
     check_writable(folder)
     return [range(first, min(first + step, parts)) for first in range(0, parts, step)]
 
