@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import gnnscatter as gs
+from gnnscatter.launch import rank_and_size
 
 _T = TypeVar("_T")
 
@@ -22,7 +23,7 @@ def count(text: str) -> int:
 
 def add_job_arguments(parser: argparse.ArgumentParser, ranks: Callable[[str], Any] = count) -> None:
     add = parser.add_argument_group("the job").add_argument
-    add("--ranks", type=ranks, help="local ranks to start (default: 1, or torchrun's)")
+    add("--ranks", type=ranks, help="local ranks to start (default: 1, or the launcher's)")
     add("--graph-parallel", type=count, help="ranks that share a graph (default: all)")
     add("--backend", default="auto", help="auto, nvshmem, shm, shm+torch or torch")
     add("--device", default="auto", help="auto, cpu or cuda")
@@ -46,12 +47,16 @@ def launch(
     options = {
         name: vars(args)[name] for name in ("graph_parallel", "backend", "device", "timeout")
     }
-    joined = int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ else None
+    rank, joined = rank_and_size() or (0, None)
     if joined and ranks not in (None, joined):
-        raise ValueError(f"--ranks is {ranks}, but torchrun started {joined}; leave --ranks out")
+        raise ValueError(
+            f"--ranks is {ranks}, but the launcher started {joined}; leave --ranks out"
+        )
     if not joined and (apart or ranks not in (None, 1)):
         return gs.spawn(fn, ranks or 1, args, bind=bind, **options)[0]
     mesh = gs.init(**options)
+    if joined:  # the subcommands read it to leave the writing of files to rank 0
+        os.environ["RANK"] = str(rank)
     try:
         result = fn(mesh, args)
     except BaseException:

@@ -13,9 +13,9 @@ PACKAGE = "gnnscatter"
 PARTS = (
     "_old_pickles", "ase",
     "testing", "_checkpoint", "io", "_pyg", "nn", "_parallel", "_rules", "ops", "graph", "tensor",
-    "_gradients", "comm", "launch", "_plan", "_torchlib", "_engine", "mesh", "_job", "_level",
-    "_backward", "transport", "_kernels", "_checks", "partition", "_generators", "_control",
-    "errors", "_compat",
+    "_gradients", "comm", "launch", "_cells", "_plan", "_torchlib", "_engine", "mesh", "_meeting",
+    "_launchers", "_job", "_level", "_backward", "transport", "_kernels", "_checks", "partition",
+    "_generators", "_control", "errors", "_compat",
 )  # fmt: skip
 #: These may use only what a user's code can: names in the `__all__` of a public module.
 AS_A_USER = ("gnnscatter.nn", "apps")

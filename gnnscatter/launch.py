@@ -1,4 +1,4 @@
-"""Starting the ranks of a job on this machine."""
+"""Starting the ranks of a job on this machine, unless a launcher has."""
 
 import contextlib
 import math
@@ -18,11 +18,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from ._cells import pack, unpack, without_false_script
 from ._control import RunningClock, reserve_descriptors
+from ._launchers import has_torchs_variables, launched_task
 from .errors import RankFailure
 from .mesh import START_SECONDS, init, leave, shutdown, usable_cores
 
-__all__ = ["spawn"]
+__all__ = ["rank_and_size", "spawn"]
 
 _T = TypeVar("_T")
 _GRACE_SECONDS = 3.0  # for the other ranks to report, after one has failed
@@ -42,8 +44,10 @@ def spawn(
 ) -> list[_T]:
     """Run `fn(mesh, *args)` on `nprocs` new ranks, and return their results in rank order.
 
-    Not collective: call it from one process, under `if __name__ == "__main__":`. `fn`, `args` and
-    the results must be picklable. The ranks share the cores, unless OMP_NUM_THREADS is set.
+    Not collective: call it from one process, in a script under `if __name__ == "__main__":`. `fn`,
+    `args` and the results must be picklable. From a notebook, each rank gets a copy of the
+    functions, classes and globals that they use. The ranks share the cores, unless OMP_NUM_THREADS
+    is set.
 
     If a rank raises, the others are ended and its exception is raised here with its traceback. No
     rank outlives this call, or this process.
@@ -59,7 +63,7 @@ def spawn(
         raise ValueError(f"nprocs must be a positive integer, but is {nprocs!r}")
     if deadline is not None and not (isinstance(deadline, int | float) and deadline > 0):
         raise ValueError(f"deadline must be a positive number of seconds, but is {deadline!r}")
-    job = pickle.dumps((fn, args, bind, init_options))  # by value: torch would share tensors
+    job = pack((fn, args, bind, init_options))
     reserve_descriptors(nprocs)
     clock = RunningClock()
     ends_at = clock() + (math.inf if deadline is None else deadline)
@@ -80,7 +84,7 @@ def spawn(
         for rank in range(nprocs):
             reader, writer = context.Pipe()
             process = context.Process(target=_run_rank, args=(rank, nprocs, writer, port))
-            with writer:
+            with writer, without_false_script():
                 process.start()
             processes.append(process)
             readers[reader] = rank
@@ -94,6 +98,17 @@ def spawn(
             process.join()
         del store
     return results
+
+
+def rank_and_size() -> tuple[int, int] | None:
+    """The place that a launcher gave this process, or None if it is alone. Not collective.
+
+    It is known before `gs.init`, so a program can choose between joining and `spawn`.
+    """
+    if has_torchs_variables():
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    task = launched_task()
+    return task and (task.rank, task.size)
 
 
 def _collect(
@@ -165,7 +180,7 @@ def _run_rank(rank: int, size: int, pipe: Connection, port: int) -> None:
         torch.set_num_threads(max(len(usable_cores()[1]) // size, 1))
     try:
         pipe.send_bytes(b"")
-        fn, args, bind, options = pickle.loads(pipe.recv_bytes())
+        fn, args, bind, options = unpack(pipe.recv_bytes())
         mesh = init(**options)
         if bind and mesh.device.type == "cpu" and sys.platform == "linux":
             share = _share_of_cores(sorted(usable_cores()[1], key=_place_of_core), rank, size)

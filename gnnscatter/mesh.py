@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import math
 import os
 import socket
@@ -34,6 +33,8 @@ from ._control import (
     unused_store,
 )
 from ._job import AT_INIT, Job, current_job, has_job, replace_job
+from ._launchers import Task, has_torchs_variables, launched_task, take
+from ._meeting import master_of, meet
 from .errors import CollectiveMismatch
 from .transport import BUILT_IN, REGISTERED, TransportSelector, Unavailable
 from .transport.shm import share_headers, shared_memory_id
@@ -42,6 +43,8 @@ __all__ = ["Mesh", "current_mesh", "init", "profile", "shutdown"]
 
 START_SECONDS = 60.0  # a short timeout must still leave the slowest rank time to import torch
 _WITH_NCCL = "cpu:gloo,cuda:nccl"
+#: Kept for the process's life: a store that rank 0 opened anew would race with the old one.
+_stores: dict[Task | str | None, tuple[dist.Store, int, int]] = {}
 
 
 class Mesh:
@@ -86,8 +89,8 @@ def init(
 ) -> Mesh:
     """Join the job. Collective over all ranks.
 
-    Adopts the default process group if there is one, else reads torchrun's environment, else makes
-    a job of one rank.
+    Adopts the default process group if there is one, else joins the processes that torchrun, srun
+    or mpirun has started together, else makes a job of one rank.
 
     Args:
         graph_parallel: the number of ranks that share one graph. Default: all.
@@ -99,11 +102,13 @@ def init(
     if has_job():
         raise RuntimeError("gs.init() was called twice; call gs.shutdown() before starting anew")
     joined = dist.is_initialized()
-    ranks = os.environ.get("WORLD_SIZE", "")
+    task = _take_task(joined)
+    ranks = str(task.size) if task else os.environ.get("WORLD_SIZE", "")
+    master = master_of(task) if task and not joined else os.environ.get("MASTER_ADDR")
     reserve_descriptors(dist.get_world_size() if joined else int(ranks) if ranks.isdecimal() else 1)
     where, memory, problem = torch.device("cpu"), None, None
     try:
-        where = _checked_device(device)
+        where = _checked_device(device, _local_rank(task, joined))
         _check_options(backend, timeout)
         memory = shared_memory_id()
     except ValueError as error:  # join first, so that all ranks can raise it
@@ -114,9 +119,10 @@ def init(
         made: list[Any] = []
         if not dist.is_initialized():
             with joining(), _nccl_on(where):
-                store, rank, size = _rendezvous(os.environ.get("MASTER_PORT"))
+                store, rank, size = _rendezvous(task, seconds)
                 store = unused_store(store, rank, size, seconds)
-                dist.init_process_group(_library(where), None, patience, size, rank, store)
+                default = _agreed_library(where, store, task) if task else _library(where)
+                dist.init_process_group(default, None, patience, size, rank, store)
             cleanup.callback(_destroy, None)
             made.append(dist.group.WORLD)
 
@@ -137,7 +143,7 @@ def init(
         )
         columns = _common_graph_size(problems, asked)
         grid = Grid(rank, size, columns, hosts)
-        sockets = connect(everyone, networks, grid.partners(memories), seconds)
+        sockets = connect(everyone, networks, grid.partners(memories), seconds, master)
         connections = PeerConnections(rank, size, sockets, seconds)
         cleanup.callback(connections.close)
         connections.relay_in_background()
@@ -239,12 +245,26 @@ def _destroy(group: dist.ProcessGroup | None) -> None:
         dist.destroy_process_group(group)
 
 
-@functools.cache
-def _rendezvous(port: str | None) -> tuple[dist.Store, int, int]:
-    """Kept for the process's life: a store that rank 0 opened anew would race with the old one."""
-    if "RANK" not in os.environ or (port is None and os.environ.get("WORLD_SIZE", "1") == "1"):
+def _take_task(joined: bool) -> Task | None:
+    """A program that has made its own process group has found the other tasks by itself."""
+    with contextlib.suppress(ValueError) if joined else contextlib.nullcontext():
+        if task := launched_task():
+            take(task)
+            return task
+    return None
+
+
+def _rendezvous(task: Task | None, seconds: float) -> tuple[dist.Store, int, int]:
+    port = os.environ.get("MASTER_PORT")
+    if not task and (not has_torchs_variables() or (not port and os.environ["WORLD_SIZE"] == "1")):
         return dist.HashStore(), 0, 1
-    return next(dist.rendezvous("env://", timeout=timedelta(seconds=600)))
+    if (key := task or port) not in _stores:
+        _stores[key] = (
+            (meet(task, seconds), task.rank, task.size)
+            if task
+            else next(dist.rendezvous("env://", timeout=timedelta(seconds=600)))
+        )
+    return _stores[key]
 
 
 def usable_cores() -> tuple[str, set[int]]:
@@ -258,6 +278,15 @@ def _library(device: torch.device) -> str:
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     own_card = device.type == "cuda" and local_ranks <= torch.cuda.device_count()
     return _WITH_NCCL if own_card else "gloo"
+
+
+def _agreed_library(device: torch.device, store: dist.Store, task: Task) -> str:
+    """Collective. As `_library`, where counting cards would mislead: srun may hide the others'."""
+    store.set(f"card/{task.rank}", _card(device) or "")
+    if task.rank == 0:
+        cards = {store.get(f"card/{rank}") for rank in range(task.size)} - {b""}
+        store.set("library", _WITH_NCCL if len(cards) == task.size else "gloo")
+    return store.get("library").decode()
 
 
 @contextlib.contextmanager
@@ -279,7 +308,16 @@ def _card(device: torch.device) -> str | None:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
-def _checked_device(device: str | torch.device) -> torch.device:
+def _local_rank(task: Task | None, joined: bool) -> int | None:
+    """None leaves the card as it is. A program that made its own group may have chosen one."""
+    if task and not joined:  # a LOCAL_RANK from the batch script would be the same for all tasks
+        return task.local_rank
+    if "LOCAL_RANK" in os.environ:
+        return int(os.environ["LOCAL_RANK"])
+    return task.local_rank if task and not torch.cuda.is_initialized() else None
+
+
+def _checked_device(device: str | torch.device, local_rank: int | None) -> torch.device:
     name = str(device)
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -287,7 +325,8 @@ def _checked_device(device: str | torch.device) -> torch.device:
         return torch.device("cpu")
     cards = [f"cuda:{card}" for card in range(torch.cuda.device_count())]
     if name == "cuda" and cards:
-        name = cards[int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) % len(cards)]
+        # With `srun --gpus-per-task`, a task sees only its own cards, numbered from 0.
+        name = cards[torch.cuda.current_device() if local_rank is None else local_rank % len(cards)]
     if name not in cards:
         raise ValueError(
             f'device must be "auto", "cpu" or a CUDA device that torch sees ({len(cards)} here), '

@@ -79,9 +79,8 @@ def network() -> tuple[str, int]:
     return socket.gethostname(), os.stat(namespace).st_ino if os.path.exists(namespace) else 0
 
 
-def _own_address() -> str:
+def _own_address(master: str) -> str:
     """This host's address on its route to the job's master."""
-    master = os.environ.get("MASTER_ADDR", socket.gethostname())
     family, kind, _, _, target = socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(target)  # chooses a route and sends nothing
@@ -93,10 +92,14 @@ def connect(
     networks: Sequence[object],
     partners: Collection[int],
     timeout: float,
+    master: str | None = None,
 ) -> SocketNetwork:
-    """Collective. Each rank dials its partners below it, and accepts those above."""
+    """Collective. Each rank dials its partners below it, and accepts those above.
+
+    Between hosts, they use the network that leads to `master`.
+    """
     rank, one_host = process_group.rank(), len(set(networks)) == 1
-    address = _LOOPBACK if one_host else _own_address()
+    address = _LOOPBACK if one_host else _own_address(master or socket.gethostname())
     # A master whose own name resolves to loopback must still be reachable from other hosts.
     everywhere = not one_host and ipaddress.ip_address(address).is_loopback
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -109,7 +112,7 @@ def connect(
         listeners = gather_objects(mine, process_group)
         for peer, (host, port, token) in enumerate(listeners):
             if networks[peer] != networks[rank] and ipaddress.ip_address(host).is_loopback:
-                listeners[peer] = Listener(os.environ.get("MASTER_ADDR", host), port, token)
+                listeners[peer] = Listener(master or host, port, token)
         try:
             for peer in sorted(peer for peer in partners if peer < rank):
                 host, port, token = listeners[peer]

@@ -156,7 +156,6 @@ def _alone(_mesh):
         descriptors.append(len(os.listdir("/proc/self/fd")))
     assert descriptors[0] == descriptors[-1]
     os.environ.update(RANK="1", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
-    gs.mesh._rendezvous.cache_clear()
     with pytest.raises(ValueError, match="MASTER_PORT"):  # not two jobs of one rank
         gs.init(device="cpu")
 
