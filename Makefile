@@ -20,9 +20,15 @@ files = $(foreach name,$(1),$(or $(shell find tests -name test_$(name).py),$(err
 without = $(patsubst %,'--ignore-glob=*/test_%.py',$(1))
 
 .PHONY: setup bench test test-all test-card test-gpu-script test-oldest test-newest \
-	test-formulas test-potentials lint
+	test-formulas test-potentials lint setup-launchers
 
 setup: $(READY)
+
+# As root, on Debian. Without these programs, the tests of srun and mpirun are skipped.
+setup-launchers:
+	apt-get update -qq
+	apt-get install -qq --no-install-recommends iproute2 openmpi-bin mpich \
+		munge slurmctld slurmd slurm-client
 
 $(READY): pyproject.toml setup.py ci/requirements.txt
 	$(PYTHON) -m venv .venv

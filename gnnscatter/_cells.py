@@ -8,10 +8,12 @@ import builtins
 import contextlib
 import io
 import linecache
+import marshal
 import os
 import pickle
 import sys
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -35,6 +37,8 @@ class _CellPickler(cloudpickle.Pickler):
         self.sent: dict[str, Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle would drop the name of its cell
+            return marshal.loads, (marshal.dumps(value),)
         name = getattr(value, "__name__", None) if callable(value) else None
         if isinstance(name, str) and vars(sys.modules["__main__"]).get(name) is value:
             self.sent[name] = value

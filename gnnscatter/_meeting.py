@@ -126,7 +126,6 @@ def _admit(task: Task, door: socket.socket, key: bytes, port: int, timeout: floa
     clock, missing = RunningClock(), set(range(1, task.size))
     deadline, heard = clock() + timeout, dict[socket.socket, bytes]()
     with selectors.DefaultSelector() as selector, contextlib.ExitStack() as callers:
-        callers.callback(lambda: [caller.close() for caller in heard])
         selector.register(door, selectors.EVENT_READ)
         admitted = []
         while missing:
@@ -135,7 +134,7 @@ def _admit(task: Task, door: socket.socket, key: bytes, port: int, timeout: floa
             for ready, _ in selector.select(0.1):
                 caller: Any = ready.fileobj
                 if caller is door:
-                    heard[caller := door.accept()[0]] = b""
+                    heard[caller := callers.enter_context(door.accept()[0])] = b""
                     selector.register(caller, selectors.EVENT_READ)
                     with contextlib.suppress(OSError):
                         caller.sendall(_MESSAGE.pack(key, 0))
@@ -151,7 +150,7 @@ def _admit(task: Task, door: socket.socket, key: bytes, port: int, timeout: floa
                 if not more or theirs != key:
                     caller.close()
                     continue
-                admitted.append(callers.enter_context(caller))
+                admitted.append(caller)
                 if rank not in missing:
                     raise _called_twice(task, rank)
                 missing.remove(rank)

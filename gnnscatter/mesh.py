@@ -157,6 +157,11 @@ def init(
         cleanup.callback(_abort_after_failure, made, connections)
         neighbours = [cpus for host, cpus in cores if host == cores[rank][0]]
         spin = len(neighbours) <= len(set().union(*neighbours))
+        if task and not joined and "OMP_NUM_THREADS" not in os.environ:
+            # Ranks that the launcher has not bound would each start a thread for every core.
+            own = cores[rank][1]
+            share = len(own) // sum(1 for cpus in neighbours if cpus & own)
+            torch.set_num_threads(max(min(share, torch.get_num_threads()), 1))
         for group in graph, data, world:
             cleanup.callback(group.close)
         for group in graph, data:

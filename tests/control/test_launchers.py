@@ -27,6 +27,8 @@ gs.shutdown()
 child = subprocess.check_output([sys.executable, "place.py"], text=True)
 assert child == "<alone>\\n", child
 mesh = gs.init(device="cpu", backend="torch", timeout=150)
+share = max(len(os.sched_getaffinity(0)) // mesh.size, 1)
+assert torch.get_num_threads() <= share
 total = gs.comm.all_reduce(torch.tensor(mesh.rank + 1))
 os.write(1, f"<{mesh.rank}/{mesh.size} {total}>\\n".encode())
 gs.shutdown()
@@ -122,7 +124,7 @@ def use_mpi(name, folder):
 @pytest.mark.parametrize("mpi", ["Open MPI", pytest.param("MPICH", marks=pytest.mark.slow)])
 def test_the_tasks_of_mpirun_are_one_job(shell, tmp_path, mpi):
     use_mpi(mpi, tmp_path)
-    assert shell(example("With mpirun")) == TWO
+    assert shell("unset OMP_NUM_THREADS\n" + example("With mpirun")) == TWO
 
 
 @pytest.mark.parametrize("mpi", MPIRUN)
@@ -198,9 +200,9 @@ def test_two_steps_share_a_node(sbatch):
 @pytest.mark.slow
 def test_a_lone_process_of_an_allocation_is_a_job_of_one(shell, sbatch, cluster, tmp_path):
     assert sbatch("python place.py\nsrun -n1 python place.py", "-N1 -n2") == ["alone"] * 2
-    (tmp_path / "next.sh").write_text("#!/bin/sh\npython place.py")
+    (tmp_path / "next.sh").write_text('#!/bin/sh\necho "<$SLURM_STEP_NUM_TASKS>"; python place.py')
     submit = "[ $SLURM_PROCID = 1 ] || sbatch --wait -n2 -o next.out next.sh"
-    assert shell(f"srun -N1 -n2 sh -c '{submit}'; cat next.out", **cluster) == ["alone"]
+    assert shell(f"srun -N1 -n2 sh -c '{submit}'; cat next.out", **cluster) == ["2", "alone"]
     for command in "salloc -n2", "srun -n2 --pty bash":
         typed = "(echo 'python place.py; exit'; until [ -e typed ]; do sleep 0.2; done)"
         terminal = f"script -qec '{command}; touch typed' /dev/null"
@@ -215,6 +217,12 @@ def test_mpirun_in_a_batch_script(sbatch, tmp_path, mpi):
     nodes = "-N1 -n3" if mpi == "MPICH" else "-N2 --ntasks-per-node=3"
     places = sbatch(f"mpirun {options} -n 3 python place.py", nodes)
     assert places == [f"{rank}/3 {rank}" for rank in range(3)]
+
+
+@pytest.mark.slow
+def test_open_mpi_on_two_nodes(sbatch, tmp_path):
+    use_mpi("Open MPI", tmp_path)
+    assert sbatch("mpirun -x MASTER_ADDR=node1 python train.py", "-N2") == TWO
 
 
 @pytest.mark.slow
