@@ -102,9 +102,8 @@ def init(
     if has_job():
         raise RuntimeError("gs.init() was called twice; call gs.shutdown() before starting anew")
     joined = dist.is_initialized()
-    task = _take_task(joined)
+    task, master = _task_and_master(joined)
     ranks = str(task.size) if task else os.environ.get("WORLD_SIZE", "")
-    master = master_of(task) if task and not joined else os.environ.get("MASTER_ADDR")
     reserve_descriptors(dist.get_world_size() if joined else int(ranks) if ranks.isdecimal() else 1)
     where, memory, problem = torch.device("cpu"), None, None
     try:
@@ -250,13 +249,16 @@ def _destroy(group: dist.ProcessGroup | None) -> None:
         dist.destroy_process_group(group)
 
 
-def _take_task(joined: bool) -> Task | None:
+def _task_and_master(joined: bool) -> tuple[Task | None, str | None]:
     """A program that has made its own process group has found the other tasks by itself."""
+    task, master = None, os.environ.get("MASTER_ADDR")
     with contextlib.suppress(ValueError) if joined else contextlib.nullcontext():
         if task := launched_task():
             take(task)
-            return task
-    return None
+            # Its own group may also reach further than the launcher's one host.
+            if not (joined and task.on_one_host):
+                master = master_of(task)
+    return task, master
 
 
 def _rendezvous(task: Task | None, seconds: float) -> tuple[dist.Store, int, int]:

@@ -147,8 +147,9 @@ def test_a_command_joins_the_tasks_of_mpirun(shell, tmp_path):
 @pytest.mark.slow
 def test_mpirun_on_two_hosts(shell, hosts, tmp_path):
     use_mpi("MPICH", tmp_path)
-    ssh = tmp_path / "bin/to_second"  # called as: -x HOST COMMAND
-    ssh.write_text(f'#!/bin/sh\nshift 2\nexec {" ".join(hosts[1].prefix)} sh -c "$*"\n')
+    ssh = tmp_path / "bin/to_host"  # called as: -x HOST COMMAND
+    enter = f"[ $2 = node1 ] || enter='{' '.join(hosts[1].prefix)}'"
+    ssh.write_text(f'#!/bin/sh\n{enter}\nshift 2\nexec $enter sh -c "$*"\n')
     ssh.chmod(0o755)
     mpirun = f"mpirun -launcher ssh -launcher-exec {ssh} -iface cable -hosts node1,node2 -n 2"
     assert shell(f"{mpirun} python train.py", MASTER_ADDR="node1", MASTER_PORT="29500") == TWO
