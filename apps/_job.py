@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import multiprocessing
-import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -32,6 +31,12 @@ def add_job_arguments(parser: argparse.ArgumentParser, ranks: Callable[[str], An
     add("--seed", type=int, default=0)
 
 
+def is_writer() -> bool:
+    """Not collective. Whether this process is the one that writes the command's files."""
+    rank, _ = rank_and_size() or (0, None)
+    return rank == 0
+
+
 def launch(
     fn: Callable[[gs.Mesh, Any], _T],
     args: argparse.Namespace,
@@ -47,7 +52,7 @@ def launch(
     options = {
         name: vars(args)[name] for name in ("graph_parallel", "backend", "device", "timeout")
     }
-    rank, joined = rank_and_size() or (0, None)
+    _, joined = rank_and_size() or (0, None)
     if joined and ranks not in (None, joined):
         raise ValueError(
             f"--ranks is {ranks}, but the launcher started {joined}; leave --ranks out"
@@ -55,8 +60,6 @@ def launch(
     if not joined and (apart or ranks not in (None, 1)):
         return gs.spawn(fn, ranks or 1, args, bind=bind, **options)[0]
     mesh = gs.init(**options)
-    if joined:  # the subcommands read it to leave the writing of files to rank 0
-        os.environ["RANK"] = str(rank)
     try:
         result = fn(mesh, args)
     except BaseException:

@@ -18,7 +18,7 @@ from torch import Tensor
 import gnnscatter as gs
 
 from ._dataset import Nodes
-from ._job import say
+from ._job import is_writer, say
 from ._network import Network
 from ._scaling import Scaling
 
@@ -49,8 +49,7 @@ def check_outputs(args: argparse.Namespace) -> None:
             raise ValueError(f"--{name} must end in {' or '.join(endings)}, but is {path}")
         if path.resolve() in (Path(each).resolve() for each in (args.file, args.node_data) if each):
             raise ValueError(f"--{name} would replace the input {path}; choose another name")
-        is_writer = not int(os.environ.get("RANK", 0))
-        if is_writer and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+        if is_writer() and (path.is_dir() or not os.access(path.parent, os.W_OK)):
             raise ValueError(
                 f"--{name} must be a file in a folder that exists and can be written, but is {path}"
             )

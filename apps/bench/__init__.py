@@ -5,8 +5,10 @@ import json
 import os
 from pathlib import Path
 
+from gnnscatter.launch import rank_and_size
+
 from .._files import add_file_options
-from .._job import add_job_arguments, count, launch
+from .._job import add_job_arguments, count, is_writer, launch
 from ._layers import KINDS as LAYER_KINDS
 from ._measure import measure
 
@@ -47,8 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _ranks_as_in_lbann(args: argparse.Namespace) -> list[int]:
-    hosts, joined = args.nodes or 1, "RANK" in os.environ
-    each = args.procs_per_node or (int(os.environ["WORLD_SIZE"]) // hosts if joined else None)
+    hosts, (_, joined) = args.nodes or 1, rank_and_size() or (0, None)
+    each = args.procs_per_node or (joined // hosts if joined else None)
     if hosts > 1 and not joined:
         raise ValueError(
             f"--nodes is {hosts}, but this command starts ranks on one host only; run it on each "
@@ -79,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
     sweep = args.ranks or [None]
     bind = not (args.compare and args.case == "gcn")  # one rank runs PyG on all ranks' cores
     runs = [launch(measure, args, ranks, apart=len(sweep) > 1, bind=bind) for ranks in sweep]
-    if int(os.environ.get("RANK", 0)):
+    if not is_writer():
         return
     if len(runs) > 1:
         ring = runs[0].get("packets_per_gather") is not None

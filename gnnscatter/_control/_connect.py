@@ -17,6 +17,7 @@ from ..errors import RankFailure
 from ._clock import RunningClock
 from ._news import name_ranks
 from ._sockets import HELLO, Listener, SocketNetwork
+from ._transfers import MAIL_DISTANCE
 
 _LOOPBACK = "127.0.0.1"
 _SPARE_DESCRIPTORS = 40
@@ -176,6 +177,7 @@ def reserve_descriptors(ranks: int) -> None:
     in_use = len(os.listdir("/dev/fd"))
     # Five process groups, of which three reach every rank; our own sockets, and the heap.
     needed = in_use + _SPARE_DESCRIPTORS + 4 * ranks
+    needed += 2 * min(ranks, 3 * 2 * MAIL_DISTANCE)  # small parts, both ways along each axis
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if resource.RLIM_INFINITY != hard < needed:
         raise OSError(

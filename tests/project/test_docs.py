@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[2]
 # These pages need more than a pool of ranks, and the named files run their examples.
 ELSEWHERE = {
     "ase": "tests/support/atoms.py",
-    "clusters": "tests/control",
+    "clusters": "tests/control/test_launchers.py",
     "own-data": "tests/apps/test_own_data_guide.py",
 }
 GUIDE = sorted(page.stem for page in ROOT.glob("docs/guide/*.md") if page.stem not in ELSEWHERE)
