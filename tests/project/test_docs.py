@@ -97,7 +97,7 @@ def each_script():
             yield pytest.param(script, marks=marks, id=f"{page}-{number}")
 
 
-@pytest.mark.parametrize("script", each_script())
+@pytest.mark.parametrize("script", list(each_script()))
 def test_a_script_of_the_guide_prints_the_same_on_any_ranks(request, script, tmp_path):
     if "__main__" in script:  # it starts and compares its own ranks
         (tmp_path / "script.py").write_text(script)
