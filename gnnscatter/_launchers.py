@@ -100,15 +100,23 @@ def _innermost_task() -> Task | None:
             return _mpi_task(names)
     if task := _slurm_task():
         return task
-    if _PALS.rank in os.environ:
+    if _is_given(_PALS.rank):
         return _mpi_task(_PALS)
     for name in (*_OTHER_RANKS, *(names.rank for names in _MPI)):
-        if name in os.environ and os.environ.get("PMI_SIZE") != "1":
+        if _is_given(name) and os.environ.get("PMI_SIZE") != "1":
             raise ValueError(
                 f"a launcher must tell each task its place in the job, but this one gives little "
                 f"more than {name}={os.environ[name]}; {_BY_HAND}"
             )
     return None
+
+
+def _is_given(name: str) -> bool:
+    """Whether a launcher has set this variable for this program, and not for an earlier step."""
+    if name not in os.environ or not _only_inherited_a_step():
+        return name in os.environ
+    shell = int(os.environ["SLURM_TASK_PID"])
+    return f"{name}={os.environ[name]}" not in _words_of(shell, "environ")
 
 
 def _check_is_alone() -> None:

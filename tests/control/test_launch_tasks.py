@@ -2,6 +2,7 @@
 
 import os
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -82,6 +83,19 @@ def test_too_little_to_find_the_others_is_an_error(given, words, error):
     given(words)
     with pytest.raises(ValueError, match=error):
         _meeting.meet(launched_task(), 0.1)
+
+
+def test_a_shell_of_srun_keeps_the_variables_of_its_mpi_plugin(given):
+    options = {"env": {"PMIX_RANK": "0"}, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["/bin/sh"], **options) as shell:
+        os.write(shell.stdin.fileno(), b"echo\n")
+        shell.stdout.readline()  # it runs, so /proc shows its own command
+        words = f"{STEP} SLURM_PTY_PORT=1 SLURM_TASK_PID={shell.pid}"
+        given(f"{words} PMIX_RANK=0")
+        assert rank_and_size() is None
+        given(f"{words} PMIX_RANK=1")  # another launcher, started from that shell
+        with pytest.raises(ValueError, match="PMIX_RANK=1"):
+            rank_and_size()
 
 
 def test_the_first_host_of_slurms_list():

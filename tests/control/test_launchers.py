@@ -231,3 +231,11 @@ def test_torchrun_and_a_group_of_ones_own_under_srun(sbatch):
     torchrun = "torchrun --nnodes 2 --node-rank $SLURM_NODEID --master-addr node1 train.py"
     script = f"srun sh -c '{torchrun}'\nsrun python own_group.py"
     assert sbatch(script, "-N2") == sorted([*TWO, "0 is 1", "1 is 0"])
+
+
+@pytest.mark.slow
+def test_a_torchrun_on_each_node(sbatch):
+    # Both nodes have this machine's name, so each is told which one it is.
+    own = "--local-addr node$((SLURM_NODEID + 1)) --rdzv-conf is_host=$((1 - SLURM_NODEID))"
+    torchrun = f"""srun sh -c 'exec torchrun {own} "$@"' torchrun"""
+    assert sbatch(example("With restarts under Slurm").replace("srun torchrun", torchrun)) == FOUR
