@@ -26,7 +26,7 @@ from .._compat import (
     without_torch_function,
 )
 from .._job import without_job
-from ..ops import row_wise
+from ..ops import row_wise, unheard
 from ..partition import Partition
 from ..tensor import (
     Count,
@@ -209,7 +209,7 @@ def _worked_out(code: Generated, args: Sequence) -> _Known | None:
         args = map_tensors(stand_in, args)
     watch = Watch(args, rows)
     try:
-        with without_job(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
+        with without_job(), unheard():
             results = code.interpret(args, watch)
     except Exception:  # if the fault is the graph's, it is raised again on the true rows
         return None

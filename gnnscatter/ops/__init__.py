@@ -14,6 +14,7 @@ from ._formulas import is_reduced_in_tiles as is_reduced_in_tiles
 from ._formulas import is_worth_a_formula as is_worth_a_formula
 from ._formulas import reduce_rows as reduce_rows
 from ._formulas import row_wise as row_wise
+from ._formulas import unheard as unheard
 from ._indexed import dist_gather, dist_scatter, dist_softmax
 from ._linear import add_linear_, linear
 from ._message import dist_message

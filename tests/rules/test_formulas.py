@@ -10,7 +10,7 @@ import torch_geometric.nn as G
 from pool import counting_sweeps, formulas_everywhere
 from pyg_reference import each_case
 from reference import close
-from scripts import EDGES, NODES, WIDTH, assert_same_script, citations, gradients
+from scripts import EDGES, NODES, WIDTH, Square, assert_same_script, citations, gradients
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_geometric.utils import scatter, softmax
@@ -169,17 +169,6 @@ def row_wise(mesh, order):
 @pytest.mark.parametrize("order", [1, 3])
 def test_row_wise_code_holds_no_rows_in_any_derivative(pool, order):
     pool.run(row_wise, 3, order)
-
-
-class Square(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * grad * ctx.saved_tensors[0]
 
 
 def changes():

@@ -68,5 +68,16 @@ class Net(nn.Module):
         return self.conv2(self.conv1(x, edge_index).tanh(), edge_index)
 
 
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * ctx.saved_tensors[0] * grad
+
+
 def gradients(*modules):
     return [p.grad for module in modules for p in module.parameters()]

@@ -12,6 +12,7 @@ _edges     reading nodes by an edge's end, and reducing into them
 
 from ._edges import gather_rows, is_reduced_in_tiles, is_worth_a_formula, reduce_rows
 from ._formula import at_once, row_wise
+from ._sweep import unheard
 
 __all__ = [
     "at_once",
@@ -20,4 +21,5 @@ __all__ = [
     "is_worth_a_formula",
     "reduce_rows",
     "row_wise",
+    "unheard",
 ]
