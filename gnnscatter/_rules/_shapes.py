@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -39,23 +39,27 @@ def _sizes(args: tuple, kwargs: dict) -> list[int]:
     return list(sizes[0] if isinstance(sizes[0], tuple | list) else sizes)
 
 
-def _view_or_copy(x: RowShardedTensor, result: Tensor) -> Tensor:
-    """Collective. One row or none can be viewed where more are copied: then all ranks copy."""
-    if min(x.rows.partition.sizes) > 1:
+def _view_or_copy(x: RowShardedTensor, result: Tensor, step: Callable[[Tensor], Tensor]) -> Tensor:
+    """Collective. One row or none can be viewed where more are copied: then all ranks copy.
+
+    `result` is of this rank's rows, and `step` is what one process does to all rows.
+    """
+    if min(sizes := x.rows.partition.sizes) > 1:
         return result
-    viewed = result.untyped_storage() is x.own.untyped_storage()
-    return (
-        result
-        if everywhere("choosing a view", viewed) or not viewed
-        else traced(Tensor.clone, result)
-    )
+    may_view = viewed = result.untyped_storage() is x.own.untyped_storage()
+    if viewed and max(sizes) == 1 and not x.axis and x.own.numel():  # no rank has two rows to show
+        spaced = torch.empty_strided(shape_of(x), x.own.stride(), device="meta")
+        may_view = step(spaced).untyped_storage() is spaced.untyped_storage()
+    is_right = everywhere("choosing a view", may_view) or not viewed
+    return result if is_right else traced(Tensor.clone, result)
 
 
 @rule("contiguous")
 def _contiguous(func: Any, x: RowShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
     if x.formula is not None:
         return row_wise(func, (x, *args), kwargs, x.rows, x.axis)
-    y = split(_view_or_copy(x, traced(func, x.own, *args, **kwargs)), x.rows, x.axis)
+    local = traced(func, x.own, *args, **kwargs)
+    y = split(_view_or_copy(x, local, lambda t: func(t, *args, **kwargs)), x.rows, x.axis)
     y.graph = graph_of(x)
     return y
 
@@ -88,7 +92,9 @@ def _reshape(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if x.formula is not None and rows is x.rows:
         return row_wise(_reshaped, (x, x.axis, new[:axis], new[axis + 1 :]), {}, rows, axis)
     local = traced(change, x.own, replaced(new, axis, len(rows.ids)))
-    return split(local if change is Tensor.view else _view_or_copy(x, local), rows, axis)
+    if change is Tensor.reshape:
+        local = _view_or_copy(x, local, lambda t: t.reshape(new))
+    return split(local, rows, axis)
 
 
 def _reshaped(x: Tensor, axis: int, before: Sequence[int], after: Sequence[int]) -> Tensor:

@@ -16,7 +16,7 @@ from .._plan import Plan, planned
 from .._torchlib import Call, checking, is_direct, raise_on_all_ranks
 from ..comm import all_reduce_op
 from ..graph import DistGraph, check_graph, topology_of
-from ..tensor import DistTensor, Layout, RowShardedTensor, aligned, run_rule, split
+from ..tensor import DistTensor, Layout, RowShardedTensor, aligned, run_rule, split, splits_in
 from ._formulas import gather_rows, is_reduced_in_tiles, reduce_rows
 from ._indexed import dist_gather, dist_scatter
 from ._rows import checked_reduction, local_rows
@@ -113,6 +113,8 @@ def _pass_messages(
     results: list[Any] = []
     arguments = [None if nodes is None else lifted(nodes, plan).settled() for nodes, plan in ends]
     arguments += [split(each, layout, dim).settled() for each in rows]
+    for argument in splits_in(arguments):
+        argument.gives_shares = edges is None and argument.outline.requires_grad
     with DistTensor.dispatch("as a model's code", (edges is None,), {}):
         try:
             messages = _checked_messages(fn(*arguments), layout.total, dim)

@@ -29,6 +29,7 @@ from .._compat import (
 )
 from .._gradients import PLAIN, SHARE, WHOLE, Gradient, convert, note_local_code, stop_searches_at
 from .._level import gives_shares, level
+from ._arrays import EXPORTED, refill_arrays
 from ._rank_local import RankLocalWhole, as_shares, rank_local_whole
 from ._rows import locals_in, raise_unsupported, running_modules
 from ._tensor import DistTensor, RowShardedTensor, WholeTensor
@@ -175,6 +176,9 @@ def _entered(operands: list[Tensor], targets: list[Tensor], inner: Gradient) -> 
         if isinstance(x, RowShardedTensor):
             if (settled := x.settled()) is not x:
                 ours[id(x)] = settled
+            if x.gives_shares and learning and not gives_shares():
+                x.gives_shares = False
+                note_local_code(x.own)
         elif not (learning and x.requires_grad):
             if inner is SHARE and isinstance(x, DistTensor):
                 ours[id(x)] = x.as_subclass(Tensor)
@@ -221,13 +225,18 @@ def _write_back(x: Tensor, ours: Tensor, inner: Gradient) -> None:
     if isinstance(x, RowShardedTensor):
         torch.autograd.graph.increment_version(x)
         x.settled() if torch.is_grad_enabled() else x.note_version()
+        if EXPORTED:
+            refill_arrays(x)
     elif ours is not x and ours.requires_grad and ours.untyped_storage() is not x.untyped_storage():
         x.copy_(convert([ours], inner, _gradient_of(x))[0])
 
 
 def _left(y: Tensor, inner: Gradient) -> Tensor:
     if isinstance(y, RowShardedTensor):
-        return y.settled() if y.outline.requires_grad else y
+        if not y.outline.requires_grad:
+            return y
+        y.gives_shares = level.call is not None and level.call.gives_shares
+        return y.settled()
     if type(y) is not Tensor:
         return y
     if inner is SHARE and gives_shares():

@@ -247,6 +247,8 @@ class RowShardedTensor(DistTensor):
         at_first_use: for a new tensor that has no memory yet, gives it that.
         graph: if this is a graph's edge_index, that graph.
         was_a_graph: whether a model was given the graph itself, whose `partition` it then sees.
+        gives_shares: whether a message function on plain rows has made it. If that keeps it for
+            other code, the parameters behind it get shares, which are yet to be summed.
     """
 
     own: Tensor
@@ -256,7 +258,7 @@ class RowShardedTensor(DistTensor):
     watch: Callable[[], None] | None = None
     at_first_use: Callable[[Any], None] | None = None
     graph: Any = None
-    was_a_graph = False
+    was_a_graph = gives_shares = False
     order: Order = None
     _node: Any = None  # the `grad_fn` that goes with `own`
     _version_seen = -1  # that of `own` at that time, if it needed a gradient

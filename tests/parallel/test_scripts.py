@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn as G
 import torch_geometric.transforms as T
-from scripts import CLASSES, NODES, WIDTH, Net, assert_same_script, citations, gradients
+from scripts import CLASSES, NODES, WIDTH, Net, Square, assert_same_script, citations, gradients
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_geometric.data import Batch, Data, HeteroData
@@ -189,6 +189,34 @@ def writing_through_numpy(lines):
 
 
 @script
+def arrays_follow_their_tensors(lines):
+    data = lines.distribute(citations()).cpu()
+    table = nn.Parameter(data.x.clone())
+    weights, column, mask = table.detach().numpy(), data.x[:, 1].numpy(), data.test_mask.numpy()
+    table.square().sum().backward()
+    torch.optim.SGD([table], lr=0.1).step()
+    data.x *= 2
+    data.test_mask[:5] = True
+    yield weights.copy(), column.copy(), mask.copy()
+    column[3], mask[0] = 7, False
+    yield data.x[data.test_mask]
+    if gs.current_mesh().rank:  # a rank may free its array before another does
+        del column
+    data.x += 1
+    yield data.x
+
+
+@script
+def copies_of_a_row_for_each_rank(lines):
+    x = lines.distribute(citations(nodes=2, edges=3)).x
+    x[:, :2].contiguous().zero_()
+    x[:, 2:4].reshape(-1).zero_()
+    x.contiguous().add_(1)
+    x[:, 4:].reshape(-1).mul_(2)
+    yield x
+
+
+@script
 def saving_results(lines):
     data, model = start(lines)
     file = io.BytesIO()
@@ -340,17 +368,6 @@ def transforms_after_distribute(lines):
         model.zero_grad()
         (loss := masked_loss(model, data)).backward()
         yield loss, data.x, data.edge_index, degree(data.edge_index[1], NODES), gradients(model)
-
-
-class Square(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x * x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * ctx.saved_tensors[0] * grad
 
 
 class Unseen(nn.Module):
