@@ -82,10 +82,14 @@ class _FirstGraph:
 def gcn_forward(call: Override, x: Any, edge_index: Any, edge_weight: Any = None) -> Tensor:
     """PyG's GCNConv on gs.nn.GCNConv's path, which keeps the normalisation with the graph."""
     layer: Any = call.module
-    # A program on plain rows gets the graph of each call.
-    caches = layer.cached and layer.normalize and not (level.call and level.call.is_rank_local)
-    first = getattr(layer, PYG_MATRIX_CACHE)
+    caches, first = layer.cached and layer.normalize, getattr(layer, PYG_MATRIX_CACHE)
     if caches and isinstance(first, _FirstGraph) and isinstance(x, RowShardedTensor):
+        is_on_plain_rows = level.call is not None and level.call.is_rank_local
+        if is_on_plain_rows and graph_of(edge_index) is not graph_of(first.edge_index):
+            raise ValueError(
+                "GCNConv with cached=True keeps the graph of its first call, but has got plain "
+                "rows of another one; pass cached=False, which is as fast here"
+            )
         edge_index, edge_weight = first.edge_index, None
     graph = graph_of(edge_index)
     if (

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as G
-from pyg_reference import WIDTH, Sample, doubles
+from pyg_reference import WIDTH, Sample, doubles, each_case
 from reference import close
 from scripts import gradients
 from torch import nn
@@ -350,3 +350,43 @@ def zero(mesh, folder, first):
 def test_zero_redundancy_optimizer_trains_and_resumes_at_another_rank_count(pool, tmp_path):
     pool.run(zero, 3, tmp_path, True, device="cpu")
     pool.run(zero, 2, tmp_path, False, device="cpu")
+
+
+def kept_messages(mesh):
+    def check(which):
+        s, plain = Sample.make(mesh), nn.Linear(4, 4)
+        x, first = s.nodes(), nn.Linear(4, 4)
+        layers, kept = copy.deepcopy(nn.ModuleList([first, plain])).to(mesh.device), {}
+
+        def message(u, _):
+            kept.update(argument=u, result=layers[1](u).tanh())
+            return kept["result"]
+
+        gs.dist_message(message, layers[0](x.part(x.whole)), s.graph)
+        kept[which].square().mean().backward()
+        u = first(x.whole)[s.edge_index[0]]
+        (u if which == "argument" else plain(u).tanh()).square().mean().backward()
+        want = [p.grad for p in (*first.parameters(), *plain.parameters())]
+        close([p.grad for p in layers.parameters()], want)
+
+    each_case({name: name for name in ("argument", "result")}, check)
+
+
+def test_rows_that_a_message_function_keeps_give_whole_gradients(pool):
+    pool.run(kept_messages, 3)
+
+
+def cached(mesh):
+    first, second, plain = Sample.make(mesh), Sample.make(mesh), G.GCNConv(4, 2, cached=True)
+    layer, x = gs.parallelize(copy.deepcopy(plain).to(mesh.device)), first.nodes()
+    weights = first.edges().whole[:, 0].abs()
+    for given in (), (weights,):  # the second call's weights come too late
+        own = [each[first.graph.edge_ids.cpu()].to(mesh.device) for each in given]
+        got = first.graph.unshard(layer(x.part(x.whole), first.graph, *own))
+        close(got, plain(x.whole, first.edge_index, *given))
+    with pytest.raises(ValueError, match="pass cached=False"):
+        layer(second.graph.shard(x.whole), second.graph)
+
+
+def test_a_cached_layer_keeps_its_first_graph_and_refuses_another(pool):
+    pool.run(cached, 3)
