@@ -498,3 +498,19 @@ def bad_input(mesh):
 
 def test_bad_input_raises_on_all_ranks(pool):
     pool.run(bad_input, 3)
+
+
+def crossed(mesh):
+    graph = gs.DistGraph.from_global(torch.randint(20, (2, 90)), 20)
+    leaves = [graph.shard(torch.randn(20, 3)).requires_grad_() for _ in range(2)]
+    results = [gs.dist_message(lambda u, _: u, x, graph) for x in leaves]
+    nodes = [results[mesh.rank].grad_fn]  # as if each rank's autograd had come to another one first
+    for node in nodes:
+        nodes += [below for below, _ in node.next_functions if below is not None]
+    table = next(node for node in nodes if node.name() == "_TableBackward")
+    with pytest.raises(gs.CollectiveMismatch, match=r"backward.* of call"):
+        table.apply(torch.ones(table.end.nodes, 3, device=mesh.device))
+
+
+def test_the_backwards_of_two_messages_are_never_paired(pool):
+    pool.run(crossed, 2)

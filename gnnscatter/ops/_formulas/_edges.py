@@ -66,13 +66,13 @@ class _Table(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, own: Tensor, end: End) -> Tensor:
-        ctx.end = end
+        ctx.end, ctx.call = end, _RETURN._replace(origin=current_job().graph.calls)
         return hollow((end.nodes, *own.shape[1:]), own.dtype, own.device)
 
     @staticmethod
     @operation(_RETURN.name)
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return scatter(_RETURN, grad, ctx.end.handle, ctx.end.own, "sum"), None
+        return scatter(ctx.call, grad, ctx.end.handle, ctx.end.own, "sum"), None
 
 
 def _fetch(waiting: list[Any], table: Tensor, end: End) -> None:
