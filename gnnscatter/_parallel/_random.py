@@ -58,8 +58,14 @@ def equal_for_a_while(by_rank: list[list[int]]) -> Iterator[None]:
 
 
 def _join_unseeded(group: Group, _: contextlib.ExitStack) -> None:
-    """Collective. Unless the script has seeded torch, perhaps on each rank in its own way."""
-    mine = torch.initial_seed() >= _CHOSEN_SEEDS, generator_checksums(group.device)
+    """Collective. Unless the script has seeded torch, perhaps on each rank in its own way.
+
+    If it has seeded NumPy alone, that one stays. Python's does not tell whether it was seeded.
+    """
+    checksums = generator_checksums(group.device)
+    if np.random.get_bit_generator().seed_seq is None:  # `np.random.seed` drops it
+        checksums[-1] = 0
+    mine = torch.initial_seed() >= _CHOSEN_SEEDS, checksums
     unseeded, by_rank = zip(*group.all_gather_json(mine, patient=True), strict=True)
     if all(unseeded):
         take_first_ranks(group, list(by_rank), patient=True)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import functions_named, swap_contents, transforms_active, without_torch_function
+from .._compat import swap_contents, transforms_active, without_torch_function
 from .._level import level
 from ..tensor import (
     Count,
@@ -30,22 +30,16 @@ from ..tensor import (
 from ._elements import pointwise
 from ._factories import parsed_size
 from ._shapes import concatenate
-from ._table import DIRECT, name_of, rule_for
+from ._table import DIRECT, functions, name_of, rule_for
 
 _MANY_ROWS, _MANY_ELEMENTS = 1 << 10, 1 << 16
-
-
-def _functions(names: str) -> set[Any]:
-    return {function for name in names.split() for function in functions_named(name)}
-
-
-FILLED = _functions("zeros ones empty full new_zeros new_ones new_empty new_full")
-_CONVERTING = _functions(
+FILLED = functions("zeros ones empty full new_zeros new_ones new_empty new_full")
+_CONVERTING = functions(
     "to type_as float double half bfloat16 clone zeros_like ones_like empty_like"
 )
-_GATHERING = _functions("__getitem__ index_select")
+_GATHERING = functions("__getitem__ index_select")
 _SCATTERS = "index_add index_reduce index_put scatter scatter_add scatter_reduce "
-_SCATTERING = _functions(_SCATTERS + _SCATTERS.replace(" ", "_ "))
+_SCATTERING = functions(_SCATTERS + _SCATTERS.replace(" ", "_ "))
 #: By their ids, the tensors that have not been used yet. Each has its value as `fill`.
 UNUSED: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 

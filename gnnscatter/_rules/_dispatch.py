@@ -44,6 +44,7 @@ from ..tensor import (
     written_by,
 )
 from ._counted import FILLED, UNUSED, has_unused, make_plain, settle, sized_by_a_count
+from ._operands import check_plain_operands
 from ._script import interpret
 from ._table import DIRECT, FACTORIES, Rule, name_of, rule_for
 
@@ -69,6 +70,7 @@ def dispatch(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         return interpret(func, args, kwargs)
     operands, written = tensors_in((args, kwargs)), written_by(func, args, kwargs)
     if any(isinstance(x, RowShardedTensor) for x in operands):
+        check_plain_operands(func, operands, written)
         return run_rule(_on_rows, (func, *args), kwargs, written)
     if any(isinstance(x, RankLocalWhole) for x in operands) and type(written) is not WholeTensor:
         args, kwargs = map_tensors(for_rank_local_code, (args, kwargs))

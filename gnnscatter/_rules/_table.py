@@ -65,3 +65,8 @@ def _by_kind(func: Any) -> Rule | None:
         # torch 2.11 doesn't tag leaky_relu.
         is_pointwise = "leaky_relu" in name or any(map(is_pointwise_operator, overloads))
     return RULES[torch.add] if is_pointwise else None
+
+
+def functions(names: str) -> set[Any]:
+    """All of torch's functions and methods that have one of these names."""
+    return {function for name in names.split() for function in functions_named(name)}

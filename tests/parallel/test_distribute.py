@@ -13,6 +13,7 @@ from torch import nn
 from torch_geometric.data import Batch, Data, HeteroData
 
 import gnnscatter as gs
+from gnnscatter._parallel import _random
 
 
 def is_spread(x):
@@ -138,10 +139,43 @@ def too_early(mesh):
     for split in train, torch.arange(NODES) % 3 == mesh.rank:
         with pytest.raises(ValueError, match="same seed"):
             data.x[split]
+    own = np.random.default_rng(mesh.rank)
+    noise, weight, labels = (
+        torch.from_numpy(drawn).to(mesh.device)
+        for drawn in (own.random((NODES, 5), "f"), own.random(5, "f"), own.integers(5, size=NODES))
+    )
+    for step in (
+        lambda: data.x + noise,
+        lambda: noise[data.edge_index[0]],
+        lambda: F.cross_entropy(data.x, data.y, weight),
+        lambda: F.cross_entropy(data.x, labels),
+        torch.no_grad()(lambda: head(data.x)),
+    ):
+        with pytest.raises(ValueError, match=r"differs between them.*same seed"):
+            step()
+    exact(data.x.type_as(noise).view_as(noise).full(), whole.x)
     for split in {"train": train}, [train], train.numpy():
         with pytest.raises(ValueError, match="split has other values"):
             gs.distribute(Data(whole.x, split=split))
 
 
 def test_what_was_drawn_apart_before_distribute_is_refused(pool):
-    pool.run(too_early, 3)
+    pool.run(too_early, 3, timeout=119.0)  # a new job, which has compared no operand yet
+
+
+def drawn_after_init(mesh):
+    found = []
+    for seeds_numpy in True, False:
+        torch.manual_seed(2**40 + mesh.rank)  # as large as those that torch picks itself
+        np.random.set_bit_generator(np.random.MT19937())
+        if seeds_numpy:
+            np.random.seed(mesh.rank)
+        _random._join_unseeded(mesh._job.graph, None)
+        found.append((np.random.rand(), torch.rand(1).item()))
+    return found
+
+
+def test_init_joins_only_the_generators_that_have_no_seed(pool):
+    seeded, unseeded = zip(*pool.run(drawn_after_init, 2), strict=True)
+    assert [first for first, _ in seeded] == [np.random.RandomState(r).rand() for r in (0, 1)]
+    assert seeded[0][1] == seeded[1][1] and unseeded[0] == unseeded[1]
