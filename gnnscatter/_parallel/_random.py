@@ -63,7 +63,8 @@ def _join_unseeded(group: Group, _: contextlib.ExitStack) -> None:
     If it has seeded NumPy alone, that one stays. Python's does not tell whether it was seeded.
     """
     checksums = generator_checksums(group.device)
-    if np.random.get_bit_generator().seed_seq is None:  # `np.random.seed` drops it
+    numpys = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if numpys.seed_seq is None:  # `np.random.seed` drops it
         checksums[-1] = 0
     mine = torch.initial_seed() >= _CHOSEN_SEEDS, checksums
     unseeded, by_rank = zip(*group.all_gather_json(mine, patient=True), strict=True)

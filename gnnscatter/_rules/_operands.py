@@ -22,8 +22,8 @@ _MOST_KINDS = 1024  # sizes may change in every step
 _MOST_ELEMENTS = 1 << 16  # of a larger operand, evenly spaced rows are compared
 # These take only a shape or a type from an operand, or may overwrite what `torch.empty` has left.
 _NOT_READING = functions(
-    "to type_as expand_as view_as reshape_as resize_as new_tensor "
-    "index_copy index_put index_reduce scatter scatter_reduce"
+    "to type_as expand_as view_as reshape_as broadcast_tensors new_tensor "
+    "index_copy index_put index_reduce masked_scatter scatter scatter_reduce"
 )
 # Planning compares their index, whenever it is a new one.
 _INDEXING = functions("__getitem__ __setitem__ index_select")
