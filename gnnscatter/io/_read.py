@@ -92,6 +92,7 @@ def read_graph(
     Numbers from text have torch's default dtype. In an archive floats keep theirs, integer `y`
     becomes int64, and other integers become floats; without `num_nodes`, the count is the rows of
     `x` or `y`, or else the largest id plus 1. The zeros of a dense Matrix Market file are no edges.
+    `x` and `y` are float64 where rounding would merge much of a column, as with times in a minute.
 
     Args:
         path: an `.npz` archive, a Matrix Market (`.mtx`), METIS (`.graph`, `.metis`) or DIMACS
@@ -174,11 +175,12 @@ def _joined(graph: Any, options: Options, space: Workspace, where: str) -> Store
     first_id = edges.facts.get("first_id", 0) if isinstance(edges, Stored) else 0
     stored = stored_graph(edges, nodes, options.relabel, space, where, first_id)
     if whole is not None:
-        _check_none_lost(whole, stored.arrays, where)
+        unwanted = SPLITS if named.split == "" else ()
+        _check_none_lost(whole, [*stored.arrays, *unwanted], where)
     return stored
 
 
-def _check_none_lost(graph: GraphData, from_table: dict[str, Any], where: str) -> None:
+def _check_none_lost(graph: GraphData, from_table: list[str], where: str) -> None:
     """A node table numbers the nodes anew, so the file's own rows cannot be kept beside it."""
     own = [name for name in ("x", "y", *SPLITS, "batch") if getattr(graph, name) is not None]
     if lost := [name for name in own if name not in from_table]:
@@ -190,8 +192,10 @@ def _check_none_lost(graph: GraphData, from_table: dict[str, Any], where: str) -
 
 def _with_arrays(graph: GraphData, path: Path, may_grow: bool) -> GraphData:
     """An edge list does not know of its last nodes if they have no edges, but their rows tell."""
-    from ._node_arrays import read_node_arrays, rows_in
+    from ._node_arrays import read_node_arrays, rows_in, with_lone_nodes
 
+    if may_grow and graph.original_ids is not None and isinstance(graph.num_nodes, int):
+        graph = with_lone_nodes(graph, path)
     count = graph.num_nodes if isinstance(graph.num_nodes, int) else graph.num_nodes[1]
     if may_grow:
         rows = rows_in(path)

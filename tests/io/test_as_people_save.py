@@ -4,6 +4,7 @@ import gzip
 
 import numpy as np
 import pytest
+import torch
 
 import gnnscatter as gs
 
@@ -110,6 +111,8 @@ def labelled(read, labels, separator=",", **named):
         ("EU NA AS", "line 3: .*'NA'", {"unlabelled": []}, [1, 2, 0], ("AS", "EU", "NA")),
         ("EU NA AS", "'NA'", {"unlabelled": ["NA"]}, [1, -1, 0], ("AS", "EU")),
         ("1 2 unknown", "'unknown'", {"unlabelled": ["unknown"]}, [1, 2, -1], None),
+        ("cat dog -", "'-'", {"unlabelled": ["-"]}, [0, 1, -1], ("cat", "dog")),
+        ("EMEA NA", "'NA'", {"unlabelled": []}, [0, 1], ("EMEA", "NA")),
         ("a ? b", r"'\?'", {"unlabelled": ["?"]}, [0, -1, 1], ("a", "b")),
         ("a|b a", "one label.*--classes", {"classes": ["a", "a|b"]}, [1, 0], ("a", "a|b")),
         ("a;b a", "one label", {"classes": []}, [-1, -1], None),
@@ -139,7 +142,7 @@ def test_plain_labels_need_no_option(read):
         labelled(read, ["a", "b"], classes=["a"])
 
 
-@pytest.mark.parametrize("masks", ["train_mask,test_mask", "is_train,Is Test", "train,test"])
+@pytest.mark.parametrize("masks", ["train_mask,test_mask", "TrainMask,Test Mask"])
 def test_masks_are_the_split(read, masks):
     table = f"id,f,{masks}\n0,5,0,TRUE\n1,6,1,False\n2,7,0,\n"
     data = read("0,1\n", table)
@@ -172,3 +175,94 @@ def test_arrays_have_the_ids_of_a_file_that_counts_from_one(tmp_path):
     np.savez(tmp_path / "n.npz", id=[2, 1], y=[20, 10])
     data = gs.read_graph(tmp_path / "g.graph", node_data=tmp_path / "n.npz")
     assert (data.y.tolist(), data.first_id) == ([10, 20], 1)
+
+
+@pytest.mark.parametrize("words", [["#NV"], ["#DIV/0!", "#VALUE!"], ["<2", ">8"]])
+@pytest.mark.parametrize("mark", ".,")
+def test_words_among_numbers_are_no_classes(read, words, mark):
+    labels = [f"{n}{mark}25" for n in range(3)] + words
+    for named in {}, {"unlabelled": words[:-1] or None}:
+        with pytest.raises(ValueError, match=f"--unlabelled='{','.join(words)}'"):
+            labelled(read, labels, ";", **named)
+    y, names = labelled(read, labels, ";", unlabelled=words)
+    assert y[:3] == [0.25, 1.25, 2.25] and np.isnan(y[3:]).all() and names is None
+
+
+def test_ordinary_labels_are_not_doubted(read):
+    for names in ("FALSE", "TRUE"), ("NO", "YES"), ("HIGH", "LOW"), ("+", "-"):
+        assert labelled(read, [*names, "NA"]) == ([0, 1, -1], names)
+    assert labelled(read, ["1", "1,5", "2", "5"], ";") == ([1, 1.5, 2, 5], None)
+
+
+@pytest.mark.parametrize("names", ["is_valid,is_dev", "is_train,test", "f,test_mask"])
+def test_other_names_than_masks_are_features(read, names):
+    data = read("0,1\n", f"id,{names}\n0,1,0\n1,0,1\n")
+    assert data.feature_names == tuple(names.split(",")) and data.train_idx is None
+
+
+def test_numbers_that_float32_would_merge_keep_their_digits(read, tmp_path):
+    data = read("0,1\n", "id,t,label\n0,1700000001,20000001.37\n1,1700000040,20009000.25\n")
+    assert data.x.tolist() == [[1700000001], [1700000040]]
+    assert data.y.tolist() == pytest.approx([20000001.37, 20009000.25], abs=1e-6)
+    np.savez(tmp_path / "n.npz", x=[1700000001, 1700000040])
+    assert read("0,1\n", node_data=tmp_path / "n.npz").x.tolist() == [1700000001, 1700000040]
+    data = read("0,1\n", "id,t,same,label\n0,1700000001,0.1,0.1\n1,1710000040,0.1,2.7\n")
+    assert data.x.dtype == data.y.dtype == torch.float32
+
+
+@pytest.mark.parametrize(("name", "step"), [("index", -2), ("X", 2), ("row", 1)])
+def test_a_column_that_numbers_the_rows_is_no_feature(read, name, step):
+    table = f"{name},id,f\n" + "".join(f"{n * step % 60},{n},{n % 7}\n" for n in range(30))
+    with pytest.warns(UserWarning, match=f"{name}.* only number the rows"):
+        assert read("0,1\n", table).feature_names == ("f",)
+    assert read("0,1\n", table, named={"features": [name]}).feature_names == (name,)
+
+
+def test_dates_and_addresses_are_text(read):
+    with pytest.warns(UserWarning, match=r"\['day', 'ip'\] hold no plain numbers"):
+        data = read("0,1\n", "id,day,ip,f\n0,01.02.2024,10.0.0.1,5\n1,13.02.2024,10.0.0.2,6\n")
+    assert data.feature_names == ("f",)
+    with pytest.raises(ValueError, match="f must be a finite"):
+        read("0,1\n", "id,f\n0,1.200.000\n1,2.500.000\n")
+
+
+def test_a_point_between_tabs_may_group_thousands(read):
+    for edges, nodes in [
+        ("0\t1\t1.200\n1\t0\t950\n", None),
+        *(("0,1\n", f"id\t{name}\n0\t1.200\n1\t950\n") for name in ("f", "label")),
+    ]:
+        with pytest.raises(ValueError, match="decimals or thousands"):
+            read(edges, nodes)
+    for pair in ("1.200", "950.000"), ("1.234", "950"), ("1.200", "0"):
+        data = read("0,1\n", "id\tf\n0\t{}\n1\t{}\n".format(*pair))
+        assert data.x.flatten().tolist() == pytest.approx(list(map(float, pair)))
+
+
+@pytest.mark.parametrize("header", ["", "source,target\n"])
+def test_relabelled_ids_keep_their_zeros(read, header):
+    assert read(f"{header}010,007\n", relabel=True).original_ids.tolist() == ["007", "010"]
+    data = read(f"{header}7,007\n007,10\n", relabel=True)
+    assert data.original_ids[data.edge_index.numpy()].tolist() == [["7", "007"], ["007", "10"]]
+    assert read(f"{header}7,10,05\n".replace("target", "target,w"), relabel=True).num_nodes == 2
+
+
+def test_an_index_without_a_name_can_be_the_id(read):
+    table = ",f\n1,5\n0,6\n"
+    with pytest.raises(ValueError, match=r"line 1: .*Unnamed: 0, f.*--id-column"):
+        read("0,1\n", table)
+    for name in "", "Unnamed: 0":
+        assert read("0,1\n", table, named={"id": name}).x.tolist() == [[6], [5]]
+
+
+def test_arrays_with_ids_keep_the_nodes_without_edges(read, tmp_path):
+    path = tmp_path / "n.npz"
+    for ids in [4, 3, 2, 1], list("dcba"):
+        np.savez(path, id=ids, y=[3, 2, 1, 0])
+        data = read(f"from,to\n{ids[1]},{ids[3]}\n", node_data=path, relabel=True)
+        assert (data.original_ids.tolist(), data.y.tolist()) == (ids[::-1], [0, 1, 2, 3])
+        assert data.edge_index.tolist() == [[2], [0]]
+    np.savez(path, id=[2, 1, 0], y=[2, 1, 0])
+    assert read("0,1\n", node_data=path).y.tolist() == [0, 1, 2]
+    np.savez(path, id=[1, 2], y=[0, 1])
+    with pytest.raises(ValueError, match=r"0 has none.*--relabel"):
+        read("1,2\n", node_data=path)

@@ -181,8 +181,8 @@ def test_what_a_spreadsheet_may_have_done_is_loud(file):
     def read(content):
         return gs.read_graph(file("e.csv", EDGES), node_data=file("n.csv", content))
 
-    with pytest.raises(ValueError, match=r"line 2: a must have the file's decimal comma.*1\.400"):
-        read(NODES.replace(",", "\t").replace("7\t8", "1.400\t8,5"))
+    with pytest.raises(ValueError, match=r"line 2: a must have the file's decimal comma.*1\.401"):
+        read(NODES.replace(",", "\t").replace("7\t8", "1.401\t8,5"))
 
 
 def test_arrays_follow_relabelled_ids(file, tmp_path):

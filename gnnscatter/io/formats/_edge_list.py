@@ -63,13 +63,22 @@ class EdgeList:
         self.kind: str | None = None
         self.doubtful, self.largest, self.place = False, -1, str(path)
         self._guessed = self._bare = False  # whether the weight, and the ends, go by position only
+        self._plain = False
 
-    def blocks(self, names: bool = False, least: int = 0) -> Iterator[Block]:
-        """With `names` the ids are any text, and else whole numbers from `least`."""
+    def blocks(self, names: bool = False, least: int = 0, plain: bool = False) -> Iterator[Block]:
+        """With `names` the ids are any text, and else whole numbers from `least`.
+
+        With `plain`, an id such as 007 is no number.
+        """
+        self._plain = plain and not names
         readers = {".parquet": self._parquet, ".npy": self._array}
         count, first = 0, None
         for file, table, used in readers.get(self.path.suffix.lower(), self._text)(names):
             fix = "correct the line, begin it with # if it is no edge, or use relabel for names"
+            for ends in (table[c] for c in used[:2] if self._plain):
+                if ends.dtype.kind not in "iufb":
+                    padded = ends.astype(str).str.match(r"\s*(0\d|\+)")
+                    file.require(ends, ~padded, "an id must be a plain number", fix)
             src, dst = (
                 file.names(table[c], what)
                 if names
@@ -125,7 +134,8 @@ class EdgeList:
                 self.doubtful = names and not layout.named
                 used, words = layout.used, layout.used[:2] if names else ()
                 numbers, ids = used[len(words) :], used[len(words) : 2]
-                for table in text.tables(layout.separator, layout.width, numbers, words, ids):
+                shape = layout.separator, layout.width
+                for table in text.tables(*shape, numbers, words, ids, spelled=self._plain):
                     count += len(table)
                     yield text, table, used
             _compare_count(text, head, count, banner is not None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,16 @@ def clipped(value: object) -> str:
 
 def float_dtype() -> type:
     return np.float64 if torch.get_default_dtype() is torch.float64 else np.float32
+
+
+def survives_rounding(blocks: Iterable[NDArray], share: float = 0.05) -> bool:
+    """Whether torch's default dtype moves no number by over this share of its column's range."""
+    low, high, error = np.array(np.inf), np.array(-np.inf), np.array(0.0)
+    for block in blocks:
+        low, high = np.minimum(low, block.min(0)), np.maximum(high, block.max(0))
+        with np.errstate(over="ignore"):
+            error = np.maximum(error, abs(block - block.astype(float_dtype())).max(0))
+    return bool(((error <= share * (high - low)) | (high <= low)).all())
 
 
 class Fields:
@@ -79,6 +90,10 @@ class Fields:
 
     def reals(self, fields: pd.Series, what: str, fix: str = "correct the line") -> NDArray:
         """`fields` as finite numbers of torch's default dtype."""
+        return self.doubles(fields, what, fix).astype(float_dtype())
+
+    def doubles(self, fields: pd.Series, what: str, fix: str) -> NDArray:
+        """`reals`, before they are rounded."""
         numeric = fields.dtype.kind in "iufb"
         text = fields if numeric else fields.str.replace("\N{MINUS SIGN}", "-")
         if not numeric and (commas := text.str.contains(",")).any():
@@ -89,10 +104,10 @@ class Fields:
             rule = f"{what} must show whether its comma marks decimals or thousands"
             self.require(fields, ~commas | self._decimal_comma, rule, plainly)
             text = text.str.replace(",", ".")
-        with np.errstate(over="ignore"):
-            values = pd.to_numeric(text, errors="coerce").to_numpy().astype(float_dtype())
-        rule = f"{what} must be a finite {values.dtype} number"
-        self.require(fields, np.isfinite(values), rule, fix)
+        values = pd.to_numeric(text, errors="coerce").to_numpy(np.float64)
+        limits: Any = np.finfo(float_dtype())
+        rule = f"{what} must be a finite {limits.dtype} number"
+        self.require(fields, abs(values) <= limits.max, rule, fix)
         return values
 
     def check_no_thousands_points(self, fields: pd.Series, what: str) -> None:

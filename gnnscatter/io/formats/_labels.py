@@ -12,11 +12,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ._fields import Fields, float_dtype
+from ._fields import Fields, float_dtype, survives_rounding
 from ._node_columns import NodeColumns
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
-_PLACEHOLDER = re.compile(r"(?i)\?+|-1|unknown|unlabell?ed|missing")
+_PLACEHOLDER = re.compile(r"(?i)\?+|[-\N{EN DASH}\N{EM DASH}]+|-1|unknown|unlabell?ed|missing")
+_REGION = "[A-Z]{2}|EMEA|APAC|APJ|LATAM|ASIA|EUR"
 _SEVERAL = re.compile(r"\s*[|;,]\s*")
 _WITH_COMMA = r"[+\-\N{MINUS SIGN}]?[\d.]*,?\d+"
 # A number as a spreadsheet shows it: grouped, in brackets, or with a currency or a percent sign.
@@ -48,8 +49,10 @@ def read_labels(file: Fields, texts: pd.Series, columns: NodeColumns, commas: bo
         if known.str.fullmatch(_FORMATTED).all():
             fix = f"write numbers like -1234.5, one for each node, or {_LIST_THEM}"
             file.require(known, np.isfinite(numbers), "a label must be a name or a number", fix)
+        if columns.unlabelled is None or len(columns.unlabelled):
+            _check_no_words_among_numbers(file, known, np.isfinite(numbers), columns.unlabelled)
         if columns.unlabelled is None:
-            _check_no_placeholder(file, known, np.isfinite(numbers))
+            _check_no_placeholder(file, known)
         _check_names(file, known)
         names, y[given] = np.unique(known.to_numpy(), return_inverse=True)
         return y, tuple(names)
@@ -58,7 +61,8 @@ def read_labels(file: Fields, texts: pd.Series, columns: NodeColumns, commas: bo
     if lone and columns.unlabelled is None:
         _refuse_as_unclear(file, known[numbers < 0])
     if (numbers % 1).any():
-        reals: NDArray = np.full(len(texts), np.nan, float_dtype())
+        fits = survives_rounding([numbers], 1e-3) and (numbers.astype(float_dtype()) % 1).any()
+        reals: NDArray = np.full(len(texts), np.nan, float_dtype() if fits else np.float64)
         reals[given] = numbers
         return reals, None
     if not len(negative) and numbers.max(initial=0) < max(_LARGEST_CLASS, 2 * len(numbers)):
@@ -70,9 +74,12 @@ def read_labels(file: Fields, texts: pd.Series, columns: NodeColumns, commas: bo
 
 
 def _has_decimal_commas(known: pd.Series) -> bool:
-    """Not if "1,2" could be a list of the labels 1 and 2."""
-    parts = {part for text in known for part in text.split(",")}
-    return bool(known.str.fullmatch(_WITH_COMMA).all()) and not parts <= set(known)
+    """Not if each comma could be in a list, as "1,2" beside 1 and 2. Halves are no lists."""
+    if not known.str.fullmatch(_WITH_COMMA).all():
+        return False
+    pairs, labels = [text.split(",") for text in known if "," in text], set(known)
+    lists = all({a, b} <= labels and (len(a), a) < (len(b), b) for a, b in pairs)
+    return not lists or {b for _, b in pairs} == {"5"}
 
 
 def _given(texts: pd.Series, unlabelled: Sequence[str] | None) -> NDArray[np.bool_]:
@@ -108,17 +115,31 @@ def _refuse_as_unclear(file: Fields, texts: pd.Series) -> NoReturn:
 
 def _check_na_is_no_code(file: Fields, texts: pd.Series, given: NDArray) -> None:
     """NA is also North America, and Na is sodium."""
-    others = texts[given]
-    capitals = len(others) and others.str.fullmatch("[A-Z]{2,5}").all()
-    for spelling, like in ("NA", "[A-Z]{2}"), ("Na", "[A-Z][a-z]"), ("na", "[a-z]{2}"):
-        if (found := texts == spelling).any() and (capitals or others.str.fullmatch(like).any()):
+    others = texts[given & ~texts.str.lower().isin(("no", "ok"))]
+    for spelling, like in ("NA", _REGION), ("Na", "[A-Z][a-z]"), ("na", "[a-z]{2}"):
+        if (found := texts == spelling).any() and others.str.fullmatch(like).any():
             _refuse_as_unclear(file, texts[found])
 
 
-def _check_no_placeholder(file: Fields, known: pd.Series, is_number: NDArray) -> None:
+def _check_no_words_among_numbers(
+    file: Fields, known: pd.Series, is_number: NDArray, unlabelled: Sequence[str] | None
+) -> None:
+    words = known[~(is_number | known.str.fullmatch(_FORMATTED).to_numpy(bool))]
+    if len(words) and len(known) - len(words) >= max(len(words), 2):
+        listed = (f'"{word}"' if "," in word else word for word in words.iloc[:10])
+        flag = shlex.quote(",".join([*map(str, unlabelled or ()), *listed]))
+        raise file.error(
+            f"most labels are numbers, but {words.iloc[0]!r} is not; pass --unlabelled={flag} if "
+            "such cells mark nodes without a label (in Python, NodeColumns(unlabelled=[...])), "
+            f"or else {_LIST_THEM}",
+            words.index[0],
+        )
+
+
+def _check_no_placeholder(file: Fields, known: pd.Series) -> None:
     found = known.map(_PLACEHOLDER.fullmatch).notna().to_numpy(bool)
-    if is_number.sum() == len(known) - 1 > 1:  # one word among numbers
-        found = ~is_number
+    if (known == "+").any():  # then "-" is its opposite
+        found = found & ~known.str.fullmatch("-+").to_numpy(bool)
     if found.any():
         _refuse_as_unclear(file, known[found])
 

@@ -9,8 +9,9 @@ class NodeColumns:
     """How to read a node table whose columns or labels are not the usual. Not collective.
 
     Attributes:
-        id, label, split: default: the column of that name, in any case, if there is one.
-        features: default: all other columns that hold numbers.
+        id, label, split: default: the column of that name, in any case, if there is one. As the
+            id, "" is a first column without a name. As the split, "" reads none.
+        features: default: all other columns that hold numbers, and do not just number the rows.
         owner: each node's part, from 0, for `partition_file`.
         unlabelled: the labels that mean "no label", besides an empty cell. Default: NA, N/A, #N/A,
             NaN and NULL, in any case.

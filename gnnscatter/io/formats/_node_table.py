@@ -23,10 +23,12 @@ from ._text import Text, is_blank, open_text
 
 _SPLITS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2}
 _SPLITS |= dict.fromkeys((*MISSING, "none"), -1)
-_ROW_NUMBERS = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # pandas' index
+_ROW_NUMBERS = re.compile(r"Unnamed: \d+|__index_level_\d+__")  # pandas' index
 _NUMBER = re.compile(r"[+\-\N{MINUS SIGN}]?[\d.,]*+(?<=[\d.])([eE][+-]?\d+)?")
+_DOTTED = re.compile(r"(?![1-9]\d{0,2}(\.\d{3})+$)\d+(\.\d+){2,}")  # a date or an address
+_FEWEST_NUMBERED = 20
 _TRUTH = {"true": "1", "false": "0"}
-_MASK = re.compile(r"(is)?(train|training|val|valid|validation|dev|test)(mask)?")
+_MASK = re.compile("(train|training|val|valid|validation|dev|test)mask")
 _IN_MASK = {"1": True, "1.0": True, "true": True, "yes": True}
 _IN_MASK |= dict.fromkeys(("0", "0.0", "false", "no", ""), False)
 _MASKS = ("train mask", "val mask", "test mask")  # as roles
@@ -36,7 +38,7 @@ class NodeBlock(NamedTuple):
     """Some consecutive rows. `numbers` has the codes of "label" and "split", and "owner"."""
 
     ids: pd.Series
-    x: NDArray | None
+    x: NDArray | None  # float64
     numbers: dict[str, NDArray]
 
 
@@ -45,6 +47,7 @@ class NodeTable:
 
     def __init__(self, path: Path, columns: NodeColumns, space: Workspace, encoding: str) -> None:
         self.path, self._columns, self._space, self._encoding = path, columns, space, encoding
+        self._id = "id" if columns.id is None else columns.id.strip() or "Unnamed: 0"
         self.feature_names: list[str] = []
         self._labels: dict[str, int] = {}
         self._label_lines: list[int] = []  # where each first stands
@@ -52,8 +55,11 @@ class NodeTable:
 
     def blocks(self) -> Iterator[NodeBlock]:
         rows = self._parquet() if self.path.suffix.lower() == ".parquet" else self._text()
-        for file, table, roles, features in rows:
+        for count, (file, table, roles, features) in enumerate(rows):
             self._file, numbers = file, {}
+            if not count and self._columns.features is None:
+                found = [c for c, name in features.items() if _numbers_rows(table[c], name, c)]
+                self._leave_out([features.pop(c) for c in found], "only number the rows")
             if "label" in roles:
                 numbers["label"] = self._label_codes(file, table[roles["label"]])
             if not roles.keys().isdisjoint(_MASKS):
@@ -76,9 +82,9 @@ class NodeTable:
     def labels(self, codes: NDArray) -> Labels:
         """`y`, in which -1 or NaN is no label, and the classes' names unless they are numbers."""
         texts = pd.Series(list(self._labels), self._label_lines, object)
-        if self._separator == ";" and self._columns.classes is None:
+        if self._separator in (";", "\t") and self._columns.classes is None:
             assert isinstance(self._file, Text)
-            self._file.check_points(texts.to_frame(), [0], [0])
+            self._file.check_points(texts.to_frame(), [0], [0] * (self._separator == ";"), [0])
         y, names = read_labels(self._file, texts, self._columns, self._separator != ",")
         return y[codes], names
 
@@ -93,16 +99,17 @@ class NodeTable:
         return np.array([self._labels[name] for name in names], np.int64)[codes]
 
     def _text(self) -> Iterator[tuple[Fields, pd.DataFrame, dict[str, int], dict[int, str]]]:
-        wanted = plain_name(self._columns.id or "id")
+        wanted = plain_name(self._id)
         with open_text(self.path, True, self._encoding) as text:
-            first: list[str] = []
+            first: tuple[list[str], int] | None = None
             for line in itertools.islice(itertools.filterfalse(is_blank, text.lines()), MAX_TITLES):
                 header = header_names(line := checked_line(text, line).rstrip("\n").lstrip("# "))
-                first = first or header
+                header = [name or f"Unnamed: {c}" for c, name in enumerate(header)]
+                first = first or (header, text.number)
                 if wanted in map(plain_name, header):
                     break
             else:
-                header = first  # for the error
+                header, text.number = first or ([], 1)  # for the error
             roles, features = self._roles(text, header)
             words = [column for role, column in roles.items() if role != "owner"]
             used = [*features, *(column for role, column in roles.items() if role == "owner")]
@@ -123,10 +130,10 @@ class NodeTable:
         for table in file.tables(list(features), list(roles.values())):
             yield file, table, roles, features
 
-    def _leave_out(self, names: list[str]) -> None:
+    def _leave_out(self, names: list[str], cause: str = "hold no plain numbers") -> None:
         if names:
             warnings.warn(
-                f"{self.path}: the columns {names} hold no plain numbers, and are not read",
+                f"{self.path}: the columns {names} {cause}, and are not read",
                 stacklevel=1,
             )
 
@@ -145,20 +152,23 @@ class NodeTable:
                 )
             return found
 
-        roles: dict[str, int] = {}
-        for role in "id", "label", "split", "owner":
+        features = [find(name, "features", True)[0] for name in self._columns.features or ()]
+        roles = {"id": find(self._id, "id", True)[0]}
+        for role in "label", "split", "owner":
             name = getattr(self._columns, role)
             if name or role != "owner":
-                for column in find(name or role, role, bool(name) or role == "id"):
-                    roles[role] = column
+                for column in find(name or role, role, bool(name)):
+                    if name or column not in features:
+                        roles[role] = column
         if len(set(roles.values())) < len(roles):
             raise file.error(f"each of {list(roles)} needs a column of its own")
-        features = [find(name, "features", True)[0] for name in self._columns.features or ()]
         masks = _masks(plain, [*features, *roles.values()])
         if self._columns.features is None:
             others = (c for c in range(len(header)) if c not in (*roles.values(), *masks))
             features = [c for c in others if not _ROW_NUMBERS.fullmatch(header[c])]
-        if masks and not self._columns.split:
+        if self._columns.split == "":
+            roles.pop("split", None)
+        if masks and self._columns.split is None:
             if "split" in roles or len(set(masks.values())) < len(masks):
                 found = [header[c] for c in (roles.get("split"), *masks) if c is not None]
                 raise file.error(
@@ -173,9 +183,9 @@ class NodeTable:
     def _features(self, file: Fields, table: pd.DataFrame, features: dict[int, str]) -> NDArray:
         self.feature_names, columns = list(features.values()), table[list(features)]
         if all(kind.kind in "iufb" for kind in columns.dtypes):
-            with np.errstate(over="ignore"):
-                if np.isfinite(x := columns.to_numpy(float_dtype())).all():
-                    return x
+            x = columns.to_numpy(np.float64)
+            if (abs(x) <= np.finfo(float_dtype()).max).all():
+                return x
         parts: list[Any] = []
         for column, name in features.items():
             fields, fix = table[column], "fill it in, or name the columns that are features"
@@ -188,24 +198,24 @@ class NodeTable:
                     fix,
                 )
                 flat = pd.Series(np.concatenate(fields.to_numpy()), fields.index.repeat(lengths))
-                parts.append(file.reals(flat, name, fix).reshape(len(fields), -1))
+                parts.append(file.doubles(flat, name, fix).reshape(len(fields), -1))
                 continue
             if fields.dtype.kind not in "iufb":
                 fields = fields.astype(str).str.strip().str.lower().replace(_TRUTH)
-            parts.append(file.reals(fields, name, fix))
+            parts.append(file.doubles(fields, name, fix))
         for column, name in features.items():
             file.check_no_thousands_points(table[column], name)
         return np.column_stack(parts)
 
 
 def _masks(names: list[str], taken: list[int]) -> dict[int, str]:
-    """The roles of columns such as train_mask or is_test, and of train beside test."""
-    paired = {"train", "test"} <= set(names)
-    return {
-        column: _MASKS[_SPLITS[match[2]]]
+    """The roles of train_mask, and beside it of columns such as test_mask."""
+    masks = {
+        column: _MASKS[_SPLITS[match[1]]]
         for column, match in enumerate(map(_MASK.fullmatch, names))
-        if match and column not in taken and (match[1] or match[3] or paired)
+        if match and column not in taken
     }
+    return masks if _MASKS[0] in masks.values() else {}
 
 
 def _split_by_masks(file: Fields, table: pd.DataFrame, roles: dict[str, int]) -> NDArray:
@@ -228,4 +238,20 @@ def _has_numbers(fields: pd.Series) -> bool:
         return True
     text = fields.astype(str).str.strip().str.lower().replace(_TRUTH)
     given = text[~text.isin(MISSING)]
-    return 2 * sum(bool(_NUMBER.fullmatch(each)) for each in given) >= max(len(given), 1)
+    count = sum(bool(_NUMBER.fullmatch(each) and not _DOTTED.fullmatch(each)) for each in given)
+    return 2 * count >= max(len(given), 1)
+
+
+def _numbers_rows(fields: pd.Series, name: str, column: int) -> bool:
+    """Whether it counts from 0 or 1, or is an index that pandas or R has saved and named."""
+    if not str(fields.iloc[0]).isdecimal():
+        return False
+    values = pd.to_numeric(fields, errors="coerce").to_numpy(np.float64)
+    if (np.floor(values) != values).any():
+        return False
+    if name in ("index", "level_0"):
+        return len(np.unique(values)) == len(values)
+    steps = np.diff(values)
+    if name in ("X", "...1") and not column:
+        return bool((steps > 0).all())
+    return bool(len(values) >= _FEWEST_NUMBERED and values[0] <= 1 and (steps == 1).all())

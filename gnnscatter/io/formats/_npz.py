@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._data import SPLITS, GraphData, sides
+from .._disk import spans
 from .._limits import check_memory, check_size
 
 _MASKS = {split: split.replace("idx", "mask") for split in SPLITS}
@@ -243,6 +244,11 @@ def _rows(where: str, name: str, array: NDArray, count: int, unit: str) -> Tenso
     if rows.is_floating_point():
         return rows
     check_memory(where, name, (8 if name == "y" else 4) * array.size)
+    if name == "x" and array.size and max(int(array.max()), -int(array.min())) > 2**24:
+        from ._fields import survives_rounding
+
+        if not survives_rounding(array[span].astype(np.float64) for span in spans(array)):
+            return rows.double()
     return rows.to(torch.int64 if name == "y" else torch.get_default_dtype())
 
 

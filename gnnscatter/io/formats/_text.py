@@ -33,6 +33,8 @@ _COMMENT = re.compile(rf'"?({_HASH}|%|//)')
 _TRAILING = re.compile(rf"\s({_HASH}|%\s|//)")
 _AMONG_NAMES = re.compile(r"(?m)^ *+(#|%|//)(\s|$)")  # "#tag" is a name
 _THREE_DECIMALS = re.compile(r"\.\d{3}(?!\d)")
+_ROUND_THOUSANDS = re.compile(r"\.\d\d0(?!\d)")
+_PADDED = re.compile(r"[0+](?<![\d.:/eE-].)\d")
 _PLAIN_DECIMAL = r"[+-]?\d*\.\d+([eE][+-]?\d+)?"
 _COUNT = re.compile("[0-9]{1,40}")
 
@@ -105,18 +107,21 @@ class Text(Fields):
         words: Sequence[int] = (),
         ids: Sequence[int] = (),
         complete: bool = False,
+        spelled: bool = False,
     ) -> Iterator[pd.DataFrame]:
         """The rest of the file as rows, indexed by line, without comments and empty rows.
 
         The `used` columns hold numbers, or else the fields' text for `integers` and `reals`. The
         columns `words` hold text, which may begin like a comment. `ids` are those of `used` that
-        hold whole numbers. With `complete`, no row may leave out its last fields.
+        hold whole numbers. With `complete`, no row may leave out its last fields. With
+        `spelled`, a number such as 007 comes as text.
         """
         as_text = dict.fromkeys(words, object) or None
         for first, block in self.blocks():
             lines = range(first, self.number + 1)
             table, marked = None, any(mark in block for mark in COMMENTS)
-            if not marked and len(lines) * width <= 2 * len(block):
+            padded = spelled and _PADDED.search(block)
+            if not marked and not padded and len(lines) * width <= 2 * len(block):
                 with contextlib.suppress(ValueError):
                     table = self._parse(block, separator, width, lines, as_text)
             if table is None or not _is_clean(table, used, words):
@@ -133,10 +138,14 @@ class Text(Fields):
                 self._check_complete(table, block, first, separator)
             # Semicolons come from countries where a point groups thousands.
             doubted = [c for c in (used if separator == ";" else ids) if table[c].dtype.kind != "i"]
-            if doubted and not self._decimal_point and _THREE_DECIMALS.search(block):
+            tabbed = separator in ("\t", BLANKS) and "\t" in block
+            if not self._decimal_point and (
+                (doubted and _THREE_DECIMALS.search(block))
+                or (tabbed and _ROUND_THOUSANDS.search(block))
+            ):
                 rows = _rows(block, first, separator, width, bool(words), marked)
-                spelled = self._parse("".join(rows.values()), separator, width, list(rows), str)
-                self.check_points(spelled, used, doubted)
+                texts = self._parse("".join(rows.values()), separator, width, list(rows), str)
+                self.check_points(texts, used, doubted, used if tabbed else ())
             if len(table):
                 yield table
 
@@ -159,8 +168,13 @@ class Text(Fields):
                     number,
                 )
 
-    def check_points(self, table: pd.DataFrame, used: Sequence[int], doubted: list[int]) -> None:
-        """1.000 may be one or a thousand, unless a number such as 0.500 or 2.5 tells."""
+    def check_points(
+        self, table: pd.DataFrame, used: Sequence[int], doubted: list[int], mixed: Sequence[int]
+    ) -> None:
+        """1.000 may be one or a thousand, unless a number such as 0.500 or 2.5 tells.
+
+        The columns `mixed` are doubted only with 950 beside 1.200, as no format of decimals has it.
+        """
         if self._decimal_point:
             return
         grouped = {}
@@ -170,6 +184,11 @@ class Text(Fields):
             if (fields.str.fullmatch(_PLAIN_DECIMAL) & ~grouped[column]).any():
                 self._decimal_point = True
                 return
+        for column in mixed:
+            fields = table[column].str.strip()
+            padded = (grouped[column] & fields.str.endswith("0")).any()
+            if padded and fields.str.fullmatch(r"[+-]?[1-9]\d{0,2}").any():
+                doubted = [*doubted, column]
         for column in doubted:
             rule = "a number must show whether its point marks decimals or thousands"
             fix = "save the file without thousands separators, and decimals as in 1.5 or 1.5000"

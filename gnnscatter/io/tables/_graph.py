@@ -11,6 +11,7 @@ from .._database import Workspace
 from .._disk import Column, spans
 from .._edges import append_reverses, no_loops
 from ..formats import Block, DoubtfulFile, EdgeList, NodeTable
+from ..formats._fields import float_dtype, survives_rounding
 from . import _ids
 
 
@@ -93,12 +94,12 @@ def _read_nodes(graph: Stored, nodes: NodeTable, space: Workspace) -> str:
         space, "ids", f"SELECT {_ids.key('id', kind)} AS key, id, rowid AS row FROM nodes"
     )
     order = _ids.column_of(space, "SELECT row FROM ids_sorted")
-    padded = space.one(r"SELECT count(*) FROM nodes WHERE regexp_matches(id, '^(0\d|\+)')")[0]
     graph.arrays["original_ids"], graph.facts["id_kind"] = _ids.stored_ids(
-        space, "ids", kind, padded > 0
+        space, "ids", kind, _ids.are_padded(space, "nodes")
     )
     columns = {name: np.concatenate(blocks)[order] for name, blocks in numbers.items()}
     if x is not None:
+        x = _rounded(x, space)
         graph.arrays["x"], graph.facts["feature_names"] = x.reordered(order), nodes.feature_names
     if "label" in columns:
         graph.arrays["y"], graph.facts["label_names"] = nodes.labels(columns["label"])
@@ -108,6 +109,16 @@ def _read_nodes(graph: Stored, nodes: NodeTable, space: Workspace) -> str:
         }
     graph.owners = columns.get("owner")
     return kind
+
+
+def _rounded(x: Column, space: Workspace) -> Column:
+    """In torch's default dtype, unless that would merge much of a column."""
+    if x.dtype == float_dtype() or not survives_rounding(x[span] for span in spans(x)):
+        return x
+    rounded = Column(space.folder, float_dtype(), x.shape[1:])
+    for span in spans(x):
+        rounded.append(x[span])
+    return rounded
 
 
 def _check_no_total(nodes: NodeTable, space: Workspace) -> None:
@@ -149,7 +160,8 @@ def _load_edges(
     graph: Stored, edges: EdgeList | Stored, first_id: int, names: bool, space: Workspace
 ) -> int:
     if isinstance(edges, EdgeList):
-        blocks: Iterable[Block] = edges.blocks(names, -(2**63))
+        alone = "original_ids" not in graph.arrays  # no node table says how the ids are spelled
+        blocks: Iterable[Block] = edges.blocks(names, -(2**63), plain=alone)
     else:
         spelled = str if names else np.int64
         blocks = (
@@ -222,17 +234,17 @@ def _number_ends(
     if kind == "VARCHAR":
         _check_none_missing(space, where)
     sides = {"sources": ends[0], "ids": ends[1]} if bipartite else {"ids": "FROM named"}
-    counts = []
+    counts, padded = [], names and _ids.are_padded(space, "named")
     for table, rows in sides.items():
         counts.append(
             _ids.number(
                 space,
                 table,
-                f"SELECT {_ids.key('id', kind) if names else 'id'} AS key FROM ({rows})",
+                f"SELECT {_ids.key('id', kind) if names else 'id'} AS key, id FROM ({rows})",
             )
         )
         name = "original_ids" if table == "ids" else "src_original_ids"
-        graph.arrays[name], graph.facts["id_kind"] = _ids.stored_ids(space, table, kind, False)
+        graph.arrays[name], graph.facts["id_kind"] = _ids.stored_ids(space, table, kind, padded)
     graph.num_nodes = (counts[0], counts[1]) if bipartite else counts[0]
     return kind
 

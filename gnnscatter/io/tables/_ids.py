@@ -30,6 +30,11 @@ def key_type(space: Workspace, names: str) -> str:
     return "VARCHAR" if numbers < count else "BIGINT" if (largest or 0) < 2**63 else "HUGEINT"
 
 
+def are_padded(space: Workspace, names: str) -> bool:
+    """Whether an `id` of this table is spelled as 007 or +7, which its number would not keep."""
+    return bool(space.one(rf"SELECT 1 FROM {names} WHERE regexp_matches(id, '^(0\d|\+)') LIMIT 1"))
+
+
 def key(column: str, kind: str) -> str:
     """The SQL for a column of text as a key of that type."""
     return column if kind == "VARCHAR" else f"try_cast({_WHOLE.format(column)} AS {kind})"
