@@ -1,6 +1,7 @@
 """A graph with its features and labels, spread over the graph group."""
 
 import argparse
+import dataclasses
 import warnings
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ def load_nodes(args: argparse.Namespace, labelled: bool) -> Nodes:
         count = data.graph.num_nodes
     else:
         with gs.comm.checking():
-            data = _read(args)
+            data = _read_precisely(args) if vars(args).get("precise") else _read(args)
         count = data.num_nodes
     if not isinstance(count, int):
         raise ValueError(f"a GCN needs one set of nodes, but {args.file} is bipartite: {count}")
@@ -89,6 +90,18 @@ def _read(args: argparse.Namespace) -> gs.io.GraphData:
             return read_file(args.file, args)
         except UserWarning as warning:
             raise ValueError(f"the checkpoint may have used weights, but {warning}") from None
+
+
+def _read_precisely(args: argparse.Namespace) -> gs.io.GraphData:
+    """With float64 features, whether or not these nodes alone would call for them."""
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        data = _read(args)
+    finally:
+        torch.set_default_dtype(usual)
+    weight = data.edge_weight
+    return dataclasses.replace(data, edge_weight=None if weight is None else weight.to(usual))
 
 
 def _check_has_rows(data: Any, args: argparse.Namespace, labelled: bool) -> None:

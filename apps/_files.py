@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import gnnscatter as gs
 from ._job import count
 
 _ROLES = ("id", "label", "split", "owner")
+_NO_EDGE_LISTS = {".npz", ".mtx", ".mm", ".graph", ".metis", ".gr"}
 
 
 def add_file_options(parser: argparse.ArgumentParser, nodes: bool = True) -> None:
@@ -60,6 +62,16 @@ def file_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def read_file(path: str | Path, args: argparse.Namespace) -> gs.io.GraphData:
     return gs.read_graph(path, **file_options(args))
+
+
+def has_node_table(args: argparse.Namespace) -> bool:
+    is_table = args.node_data and not str(args.node_data).lower().endswith(".npz")
+    return bool(is_table) and not gs.io.is_sharded(args.file)
+
+
+def is_edge_list(path: str | Path) -> bool:
+    name = Path(re.sub(r"\.(gz|bz2|xz|zip)$", "", str(path).lower()))
+    return name.suffix not in _NO_EDGE_LISTS and not Path(path).is_dir()
 
 
 def check_options_for_shards(path: str | Path, args: argparse.Namespace) -> None:

@@ -33,6 +33,16 @@ def fingerprints(nodes: Nodes, masks: list[Tensor]) -> dict[str, int]:
     return dict(zip(sums, totals.tolist(), strict=True))
 
 
+def is_symmetric(nodes: Nodes) -> bool:
+    """Collective. Whether each edge has a reverse. An edge's repeats all lie on one rank."""
+    edges: Any = nodes.edge_index
+    src, dst = edges.local.cpu().numpy().astype(np.uint64)
+    count = np.uint64(len(nodes.x))
+    pairs = np.unique(src * count + dst)
+    excess = int(_mixed(pairs).sum()) - int(_mixed(pairs % count * count + pairs // count).sum())
+    return int(gs.comm.all_reduce(torch.tensor(excess % _MODULUS))) % _MODULUS == 0
+
+
 def _sum_of_hashes(*tensors: Tensor) -> int:
     """Over the rows that these tensors share. A sum does not depend on where each row lies."""
     width = sum(tensor.shape[1:].numel() for tensor in tensors)

@@ -9,10 +9,11 @@ from torch import Tensor
 import gnnscatter as gs
 
 from ._dataset import Nodes, load_nodes, mask_of
-from ._fingerprint import fingerprints
+from ._files import has_node_table
+from ._fingerprint import fingerprints, is_symmetric
 from ._job import say
 from ._scaling import Scaling, fit_scaling
-from ._tasks import Classification, Regression, Task, choose_task, numbers_of
+from ._tasks import Classification, Regression, Task, choose_task, numbers_of, targets_of
 
 
 class Dataset(NamedTuple):
@@ -23,6 +24,7 @@ class Dataset(NamedTuple):
     val: Tensor
     test: Tensor
     fingerprints: dict[str, int]  # only for a checkpoint
+    facts: dict[str, bool]  # likewise: what `predict` must know of the data
 
 
 def load_dataset(
@@ -48,6 +50,8 @@ def load_dataset(
             "write plain numbers, and name those that mean no label in --unlabelled"
         )
     else:
+        from_arrays = nodes.feature_names is None or (args.node_data and not has_node_table(args))
+        values = targets_of(y, values, bool(nodes.label_names) or not from_arrays)
         masks = _split(mesh, args, nodes, ~values.isnan())
         task = Regression(values, masks[0], saved.get("target") and Scaling(*saved["target"]))
     marks = fingerprints(nodes, masks) if args.checkpoint else {}
@@ -55,9 +59,13 @@ def load_dataset(
     if saved and args.scaling in ("auto", saved["--scaling"]) and saved["data"] in ({}, marks):
         scaling = Scaling(*saved["scaling"])
     else:
-        scaling = fit_scaling(args.scaling, nodes.x, masks[0])
+        measured = args.scaling == "auto" and name == Regression.name
+        scaling = fit_scaling("columns" if measured else args.scaling, nodes.x, masks[0])
+    precise = nodes.x.dtype == torch.float64
+    facts = {"symmetric": is_symmetric(nodes), "precise": precise} if args.checkpoint else {}
     train, val, test = masks
-    return Dataset(nodes._replace(x=scaling.apply(nodes.x)), scaling, task, train, val, test, marks)
+    nodes = nodes._replace(x=scaling.apply(nodes.x))
+    return Dataset(nodes, scaling, task, train, val, test, marks, facts)
 
 
 def _split(mesh: gs.Mesh, args: argparse.Namespace, nodes: Nodes, labelled: Tensor) -> list[Tensor]:

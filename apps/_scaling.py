@@ -11,7 +11,8 @@ KINDS = {
     "columns": "as measurements: each column has mean 0 and deviation 1 on the training nodes",
     "none": "not at all",
 }
-_FEWEST_COUNTS = 8
+_FEWEST_COUNTS = 100
+_FEWEST_WORDS = 5  # of a node, on average
 _WIDEST_SPREAD = 10
 
 
@@ -65,8 +66,11 @@ def _are_counts(x: Tensor) -> bool:
     if width < _FEWEST_COUNTS or (x < 0).any():
         return False
     filled, sums = torch.tensor((x != 0).sum(0).tolist()), torch.tensor(x.float().sum(0).tolist())
-    if not 0 < filled.sum() < nodes * width / 2:
+    if not _FEWEST_WORDS * nodes <= filled.sum() < nodes * width / 5:
+        return False
+    if (x > 1).any() and (x.frac() != 0).any():  # neither counts nor shares, such as tf-idf
         return False
     typical = (sums / filled)[filled > 0]
     measured = (filled > 0.9 * nodes) & (sums != filled)  # nearly every node has it, and not as 1
+    measured |= (filled > nodes / 2) & (sums > filled)
     return bool(typical.max() <= _WIDEST_SPREAD * typical.median() and not measured.any())

@@ -7,27 +7,37 @@ from typing import Any
 import gnnscatter as gs
 
 from ._dataset import is_weighted
+from ._files import has_node_table, is_edge_list
+from ._job import say
 from ._problem import Dataset
 
-_FLAGS = ("model", "layers", "hidden", "dropout", "lr", "weight_decay", "seed", "undirected")
-# The direction shows in the edges, and shards have no flag. The others show in the data.
+_FLAGS = ("model", "layers", "hidden", "dropout", "lr", "weight_decay", "seed")
+_OF_EDGES = ("columns", "relabel")
+_OF_LABELS = ("label_column", "split_column", "unlabelled", "classes")
+_OF_NODES = ("id_column", "feature_columns")
+_READING = (*_OF_EDGES, *_OF_LABELS, *_OF_NODES, "encoding", "undirected")
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+# How the files were read shows in the data, and shards have no such flags.
 _NOT_COMPARED = (
-    "--undirected",
-    "--classes",
-    "--feature-columns",
-    "data",
-    "weighted",
-    "scaling",
-    "target",
+    *map(_flag, _READING),
+    *("data", "weighted", "symmetric", "precise", "scaling", "target"),
 )
 
 
-def settings_of(args: argparse.Namespace, data: Dataset) -> dict[str, Any]:
+def settings_of(args: argparse.Namespace, data: Dataset, saved: dict[str, Any]) -> dict[str, Any]:
     """What a resumed run must share with the saved one. The job's shape may change."""
     labels, features = data.nodes.label_names, data.nodes.feature_names
-    return {f"--{name.replace('_', '-')}": vars(args)[name] for name in _FLAGS} | {
-        "--classes": args.classes,
-        "--feature-columns": args.feature_columns,
+    flags = {_flag(name): vars(args)[name] for name in (*_FLAGS, *_READING)}
+    if gs.io.is_sharded(args.file):
+        flags |= {flag: saved[flag] for flag in map(_flag, _READING) if flag in saved}
+    return {
+        **flags,
+        **data.facts,
         "--task": data.task.name,
         "--scaling": data.scaling.kind,
         "nodes": len(data.nodes.x),
@@ -52,6 +62,7 @@ def load_settings(folder: Path) -> dict[str, Any]:
         "scaling": [kind],
     }
     first |= {"--classes": saved.get("labels"), "--feature-columns": saved.get("features")}
+    first["symmetric"] = saved.get("--undirected") or None
     return first | {"data": {}, "weighted": None, "target": None} | saved
 
 
@@ -70,18 +81,30 @@ def check_same_run(folder: Path, saved: dict[str, Any], settings: dict[str, Any]
         )
 
 
-def reading_as_saved(args: argparse.Namespace, saved: dict[str, Any]) -> argparse.Namespace:
-    """So that the run's own files give the same classes, features and weights as they did."""
-    if not saved:
+def reading_as_saved(
+    mesh: gs.Mesh, args: argparse.Namespace, saved: dict[str, Any], labelled: bool
+) -> argparse.Namespace:
+    """The flags that are not given are the run's, so that its files are read as they were."""
+    if not saved or gs.io.is_sharded(args.file):
         return args
-    # Without fingerprints, nothing else would show that a column is no longer the weight.
-    given = {"weight_must_be_clear": saved["--model"] == "gcn" and not saved["data"]}
+    names = ["encoding", "undirected"]
+    if is_edge_list(args.file):
+        names += _OF_EDGES if args.num_nodes is None else ["columns"]
     if has_node_table(args):
-        given["classes"] = args.classes or saved["--classes"]
-        given["feature_columns"] = args.feature_columns or saved["--feature-columns"]
-    return argparse.Namespace(**vars(args) | given)
+        names += _OF_NODES + _OF_LABELS * labelled
+    flags = saved | {"--undirected": saved["symmetric"]}
+    taken = {
+        name: flags[_flag(name)]
+        for name in names
+        if vars(args)[name] in (None, False) and flags.get(_flag(name)) not in (None, False)
+    }
+    if taken:
+        say(mesh, f"as in the checkpoint: {' '.join(_shown(*each) for each in taken.items())}")
+    # Without fingerprints, nothing else would show that a column is no longer the weight.
+    taken["weight_must_be_clear"] = saved["--model"] == "gcn" and not saved["data"]
+    return argparse.Namespace(**vars(args) | taken)
 
 
-def has_node_table(args: argparse.Namespace) -> bool:
-    is_table = args.node_data and not args.node_data.lower().endswith(".npz")
-    return bool(is_table) and not gs.io.is_sharded(args.file)
+def _shown(name: str, value: Any) -> str:
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+    return _flag(name) if value is True else f"{_flag(name)}={text:.60}"

@@ -43,7 +43,8 @@ class Classification:
                 "the training nodes must have two classes or more, but have one; note that in an "
                 "array a negative class means no label, so number the classes from 0"
             )
-        self._commonest, self.summary = int(counts.argmax()), f"{self.width} classes"
+        present = gs.comm.all_gather(own(self.y).unique()).unique()
+        self._commonest, self.summary = int(counts.argmax()), f"{int((present >= 0).sum())} classes"
 
     def loss(self, out: Tensor, y: Tensor) -> Tensor:
         return F.cross_entropy(out, y)
@@ -95,6 +96,18 @@ def numbers_of(y: Tensor, names: Sequence[str] | None) -> Tensor | None:
     if (values.nan_to_num().frac() != 0).any() or (values < -1).any():
         return values
     return values.masked_fill(values == -1, math.nan)
+
+
+def targets_of(y: Tensor, values: Tensor, from_table: bool) -> Tensor:
+    """Collective. `numbers_of` for a regression, in which an array's -1 may well be a value."""
+    if y.is_floating_point():
+        return y.double()
+    if not from_table and values.isnan().any():
+        raise ValueError(
+            "in a regression, it is ambiguous whether the integer -1 in y is a value or marks a "
+            "node without one; save y as floats, with NaN for no label"
+        )
+    return values
 
 
 def choose_task(nodes: Nodes, y: Tensor, values: Tensor | None) -> str:

@@ -1,18 +1,22 @@
 """`gnnscatter predict`: apply the model that `train --checkpoint` saved, at any rank count."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 import gnnscatter as gs
 
-from ._dataset import is_weighted, load_nodes
-from ._files import add_file_options
+from ._dataset import Nodes, is_weighted, load_nodes
+from ._files import add_file_options, has_node_table
+from ._fingerprint import is_symmetric
 from ._job import add_job_arguments, launch
 from ._network import Network
 from ._outputs import add_output_options, check_outputs, write_outputs
 from ._scaling import Scaling
-from ._settings import has_node_table, load_settings, reading_as_saved
+from ._settings import load_settings, reading_as_saved
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,21 +37,20 @@ def run(args: argparse.Namespace) -> None:
 def _predict(mesh: gs.Mesh, args: argparse.Namespace) -> None:
     settings = load_settings(args.checkpoint)
     weights = gs.load(args.checkpoint, {"model": None})["model"]
-    args = _as_trained(reading_as_saved(args, settings), settings)
-    nodes, trained_on = load_nodes(args, labelled=False), settings.get("features")
+    args = _as_trained(reading_as_saved(mesh, args, settings, labelled=False), settings)
+    nodes, symmetric = load_nodes(args, labelled=False), settings["symmetric"]
+    if gs.io.is_sharded(args.file) and symmetric not in (None, is_symmetric(nodes)):
+        raise ValueError(
+            f"the model was trained on {'an undirected' if symmetric else 'a directed'} graph, but "
+            f"the one in {args.file} is not; partition it {'with' if symmetric else 'without'} "
+            "--undirected, or pass its files"
+        )
     if args.model == "gcn" and settings["weighted"] not in (None, is_weighted(nodes)):
         raise ValueError(
             f"the model was trained {'with' if settings['weighted'] else 'without'} edge weights, "
             f"but {args.file} is read the other way; name the same columns in --columns"
         )
-    x = nodes.x
-    if trained_on and nodes.feature_names and list(nodes.feature_names) != trained_on:
-        if sorted(nodes.feature_names) != sorted(trained_on) or x.shape[1] != len(trained_on):
-            raise ValueError(
-                f"the model takes the features {trained_on}, but {args.file} has "
-                f"{list(nodes.feature_names)}; partition it with those as --feature-columns"
-            )
-        x = x[:, [nodes.feature_names.index(name) for name in trained_on]]
+    x = _in_order(args, nodes, settings.get("features"))
     widths = _widths(weights, settings["--layers"])
     if x.shape[1] != widths[0]:
         raise ValueError(f"the model takes {widths[0]} features, but the nodes have {x.shape[1]}")
@@ -62,12 +65,32 @@ def _predict(mesh: gs.Mesh, args: argparse.Namespace) -> None:
 def _as_trained(args: argparse.Namespace, settings: dict[str, Any]) -> argparse.Namespace:
     """The file is read as the one that the model was trained on."""
     given = {"model": settings["--model"]}
-    if not gs.io.is_sharded(args.file):
-        given["undirected"] = args.undirected or settings.get("--undirected", False)
     if has_node_table(args):
         given["feature_columns"] = args.feature_columns or settings.get("features")
-        given["classes"] = []  # its labels are not needed, and so cannot be in doubt
+        given["precise"] = settings.get("precise")
+        given |= {"classes": [], "split_column": ""}  # not needed, and so never in doubt
     return argparse.Namespace(**vars(args) | given)
+
+
+def _in_order(args: argparse.Namespace, nodes: Nodes, trained_on: list[str] | None) -> Tensor:
+    """The features. As in the reader, a name's case and punctuation may differ."""
+    if not trained_on or not nodes.feature_names:
+        return nodes.x
+    known = {_plain(name): name for name in trained_on}
+    names = [n if n in trained_on else known.get(_plain(n), n) for n in nodes.feature_names]
+    if names == trained_on:
+        return nodes.x
+    if sorted(names) != sorted(trained_on) or nodes.x.shape[1] != len(trained_on):
+        raise ValueError(
+            f"the model takes the features {trained_on}, but {args.node_data or args.file} gives "
+            f"{list(nodes.feature_names)}; give the columns those names, and read or partition "
+            "the table with those as --feature-columns"
+        )
+    return nodes.x[:, [names.index(name) for name in trained_on]]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
 
 
 def _widths(weights: dict[str, Any], layers: int) -> list[int]:

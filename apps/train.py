@@ -21,6 +21,8 @@ from ._scaling import KINDS
 from ._settings import check_same_run, load_settings, reading_as_saved, settings_of
 from ._tasks import Classification, Regression
 
+_FEW_FEATURES = 20
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -59,7 +61,7 @@ def _train(mesh: gs.Mesh, args: argparse.Namespace) -> float | None:
     """The mean test score; or None if a SIGTERM has ended it, with a checkpoint."""
     with noting_sigterm(bool(args.checkpoint)) as signals:
         saved = _saved_settings(args.checkpoint)
-        args = reading_as_saved(args, saved)
+        args = reading_as_saved(mesh, args, saved, labelled=True)
         data = load_dataset(mesh, args, saved)
         task = data.task
         if args.dropout is None:  # noise in the hidden units would shrink a predicted number
@@ -68,7 +70,7 @@ def _train(mesh: gs.Mesh, args: argparse.Namespace) -> float | None:
         _describe(mesh, args, data)
         scores = []
         for seed in range(args.seed, args.seed + args.runs):
-            if (model := _train_once(mesh, args, data, seed, signals)) is None:
+            if (model := _train_once(mesh, args, data, saved, seed, signals)) is None:
                 return None
             scores.append(_score(model, data, data.test))
             if args.runs > 1:
@@ -94,6 +96,8 @@ def _describe(mesh: gs.Mesh, args: argparse.Namespace, data: Dataset) -> None:
         f"{features:,} features, {data.task.summary}; "
         f"{mesh.data_size} x {mesh.graph_size} ranks on {mesh.backend}",
     )
+    if (names := data.nodes.feature_names) and len(names) <= _FEW_FEATURES:
+        say(mesh, f"features: {', '.join(names)}")
     say(mesh, f"--task {data.task.name}, scored by {data.task.metric}")
     say(mesh, f"--scaling {data.scaling.kind}: features are scaled {KINDS[data.scaling.kind]}")
     if args.model != "gcn" and is_weighted(data.nodes):
@@ -101,7 +105,12 @@ def _describe(mesh: gs.Mesh, args: argparse.Namespace, data: Dataset) -> None:
 
 
 def _train_once(
-    mesh: gs.Mesh, args: argparse.Namespace, data: Dataset, seed: int, signals: list[int]
+    mesh: gs.Mesh,
+    args: argparse.Namespace,
+    data: Dataset,
+    saved: dict[str, Any],
+    seed: int,
+    signals: list[int],
 ) -> Network | None:
     torch.manual_seed(seed)
     widths = [data.nodes.x.shape[1], *[args.hidden] * (args.layers - 1), data.task.width]
@@ -117,7 +126,7 @@ def _train_once(
         "model": model,
         "optimizer": optimizer,
         "epoch": 0,
-        "settings": settings_of(args, data),
+        "settings": settings_of(args, data, saved),
     }
     # The first run keeps the folder itself, so that --runs can be raised later.
     folder = args.checkpoint and args.checkpoint / ("" if seed == args.seed else f"seed-{seed}")

@@ -76,8 +76,10 @@ ONE_HOT = {f"is_{n}": (np.arange(COUNT) // 30 == n) * 1 for n in range(10)}
         {"height": noisy(10, 170)},
         {"charge": noisy(0.001, -0.001), "income": NOISE * 1e4 + 5e4, "same": 0.1},
         {"age": noisy(10, 30).round(), **ONE_HOT},
+        {"kids": 2 * GROUP, **ONE_HOT},
+        {"time": 1_700_000_000 + 20 * GROUP + np.arange(COUNT) % 10},
     ],
-    ids=["one column", "mixed signs and scales", "beside categories"],
+    ids=["one column", "mixed signs and scales", "beside categories", "count", "seconds"],
 )
 def test_measurements_are_scaled_by_column(command, tmp_path, columns):
     write_nodes(tmp_path, **columns)
@@ -101,12 +103,16 @@ def test_replicas_learn_a_number(command, tmp_path):
 
 
 def test_counts_are_scaled_by_row(command, tmp_path):
-    words = np.random.default_rng(0).poisson(0.1 + 0.5 * (np.arange(30) % 3 == GROUP[:, None]))
+    words = np.random.default_rng(0).poisson(0.03 + 0.2 * (np.arange(120) % 3 == GROUP[:, None]))
     write_nodes(tmp_path, **{f"word{n}": column for n, column in enumerate(words.T)})
     printed = command(f"train {FILES} --epochs 2")
     assert "--scaling rows" in printed
     assert printed == command(f"train {FILES} --epochs 2 --scaling rows")
     assert "--scaling none" in command(f"train {FILES} --epochs 1 --raw-features")
+    assert "--scaling columns" in command(f"train {FILES} --epochs 1 --task regression")
+    for unit, kind in (0.013, "rows"), (9.99, "columns"):  # as tf-idf, and as money
+        write_nodes(tmp_path, **{f"c{n}": column * unit for n, column in enumerate(words.T)})
+        assert f"--scaling {kind}" in command(f"train {FILES} --epochs 1")
 
 
 def test_a_regression_keeps_its_scaling_for_predict(command, pool, tmp_path):
@@ -151,6 +157,9 @@ def test_whole_numbers_leave_a_choice(command, tmp_path, offset):
         ({"f": 1, "label": GROUP - 1}, "", "--unlabelled=-1"),
         ({"f": 1, "label": GROUP - 1}, "--unlabelled=-1", "2 classes"),
         ({"f": 1, "label": GROUP - 1}, "--unlabelled=", "3 classes"),
+        ({"f": 1, "label": GROUP + 1}, "", "3 classes"),
+        ({"f": 1, "g": 2}, "", "features: f, g"),
+        ({"f": 1, "label": 2e7 + GROUP * 1000 + 0.25}, "", "--task regression,"),
         ({"f": 1, "label": 7}, "", "two classes or more"),
         ({"city": "Rome"}, "", "nodes.csv has no features; add columns of numbers"),
     ],
@@ -209,3 +218,56 @@ def test_a_stored_run_predicts_and_resumes_as_it_did(command, tmp_path):
     for epochs in 4, 6:  # the second resumes from a checkpoint of today's
         assert "resuming" in command(f"train edges.csv {flags} --hidden 4 --epochs {epochs}", 1)
     assert_as_stored("after-6.csv")
+
+
+def assert_predicts_as_trained(command, folder, files):
+    printed = command(f"predict {files} --checkpoint run --predictions again.csv")
+    assert "wrote" in printed, printed
+    got, want = (pd.read_csv(folder / name) for name in ("again.csv", "out.csv"))
+    pd.testing.assert_frame_equal(got, want, atol=1e-5)
+
+
+def test_the_checkpoint_keeps_how_the_files_are_read(command, tmp_path):
+    nodes = {"id": np.roll(range(COUNT), 1), "user": range(COUNT), "label": NOISE, "f": noisy()}
+    table = pd.DataFrame(nodes | {"kind": GROUP - 1, "fold": SPLIT})
+    table.to_csv(tmp_path / "nodes.csv", index=False, encoding="utf-16")
+    (tmp_path / "edges.csv").write_text((tmp_path / "edges.csv").read_text(), "utf-16")
+    flags = "--columns target,source --id-column user --label-column kind --split-column fold"
+    line = f"train {FILES} --checkpoint run --predictions out.csv"
+    command(f"{line} {flags} --unlabelled= --encoding utf-16 --epochs 1")
+    assert "resuming" in command(f"{line} --epochs 2")
+    table = table.drop(columns="kind").rename(columns={"f": "F"}).assign(split="new")
+    table.to_csv(tmp_path / "nodes.csv", index=False, encoding="utf-16")
+    assert_predicts_as_trained(command, tmp_path, FILES)
+
+
+def test_the_direction_holds_between_shards_and_tables(command, tmp_path):
+    write_nodes(tmp_path, f=noisy())
+    for name in "directed", "undirected":
+        options = {"node_data": tmp_path / "nodes.csv", "undirected": name == "undirected"}
+        gs.io.partition_file(tmp_path / "edges.csv", tmp_path / name, 2, "even", **options)
+    command("train undirected --checkpoint run --epochs 1 --predictions out.csv")
+    assert_predicts_as_trained(command, tmp_path, FILES)
+    assert_predicts_as_trained(command, tmp_path, "undirected")
+    assert "with --undirected" in command("predict directed --checkpoint run")
+    assert "resuming" in command(f"train {FILES} --checkpoint run --epochs 2")
+    command(f"train {FILES} --checkpoint other --epochs 1")
+    assert "without --undirected" in command("predict undirected --checkpoint other")
+
+
+def test_a_lone_new_node_keeps_the_digits_that_the_model_needs(command, tmp_path):
+    write_nodes(tmp_path, time=1_700_000_000 + 20 * GROUP)
+    command(f"train {FILES} --checkpoint run --epochs 40", 1)
+    (tmp_path / "edges.csv").write_text("0,0\n")
+    (tmp_path / "nodes.csv").write_text("id,time\n0,1700000040\n")
+    command(f"predict {FILES} --checkpoint run --predictions out.csv", 1)
+    assert pd.read_csv(tmp_path / "out.csv").prediction.tolist() == [2]
+
+
+def test_minus_one_is_a_value_in_a_regression(command, tmp_path):
+    line = "train edges.csv --node-data n.npz --task regression --epochs 1"
+    arrays = {"x": noisy(), "train_mask": SPLIT == "train", "test_mask": SPLIT == "test"}
+    np.savez(tmp_path / "n.npz", y=GROUP - 1.0, **arrays)
+    assert scores(command(line))[0] == pytest.approx(np.sqrt(2 / 3), abs=1e-4)
+    np.savez(tmp_path / "n.npz", y=GROUP - 1, **arrays)
+    assert "save y as floats" in command(line)
