@@ -59,12 +59,14 @@ class Regression:
     """The model predicts `y`, which is the target after `scaling`. Building it is collective."""
 
     name, metric, guess = "regression", "RMSE", "the mean"
-    width, summary = 1, "a number to predict"
+    width = 1
 
     def __init__(self, values: Tensor, train: Tensor, scaling: Scaling | None) -> None:
         self._values = values.nan_to_num().unsqueeze(1)
         self.scaling = scaling or fit_scaling("columns", self._values, train)
         self.y = self.scaling.apply(self._values)
+        low, high = values[train].min().item(), values[train].max().item()
+        self.summary = f"a number to predict, from {low:g} to {high:g} in training"
 
     def loss(self, out: Tensor, y: Tensor) -> Tensor:
         return F.mse_loss(out, y)
@@ -118,12 +120,13 @@ def choose_task(nodes: Nodes, y: Tensor, values: Tensor | None) -> str:
     distinct = gs.comm.all_gather(own(labels).unique()).unique()
     count, labelled = len(distinct), len(labels)
     if values is None:
-        if count > max(_FEW_CLASSES, labelled / 2):
-            assert nodes.label_names is not None
+        assert nodes.label_names is not None
+        figures = sum(bool(re.match(r"\W*\d", name)) for name in nodes.label_names)  # as "72 kg"
+        if figures > _FEW_CLASSES or count > max(_FEW_CLASSES, labelled / 2):
             raise ValueError(
-                f"most classes must have several nodes, but {labelled:,} nodes have {count:,} "
-                f"labels, such as {nodes.label_names[-1]!r}; write measurements as plain numbers, "
-                "or pass --task classification"
+                f"it is ambiguous whether the labels are classes: {labelled:,} nodes have "
+                f"{count:,}, such as {nodes.label_names[-1]!r}; write measurements as plain "
+                "numbers, or pass --task classification"
             )
         return Classification.name
     low, high = int(distinct[0]), int(distinct[-1])

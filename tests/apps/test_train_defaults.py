@@ -152,6 +152,7 @@ def test_whole_numbers_leave_a_choice(command, tmp_path, offset):
     ("columns", "flags", "message"),
     [
         ({"f": 1, "label": [f"{n} kg" for n in range(COUNT)]}, "", "plain numbers"),
+        ({"f": 1, "label": [f"{n % 40} kg" for n in range(COUNT)]}, "", "plain numbers"),
         ({"f": 1, "label": GROUP + 0.5}, "--task classification", "have fractions"),
         ({"f": 1, "label": np.array(list("abc"))[GROUP]}, "--task regression", "are text"),
         ({"f": 1, "label": GROUP - 1}, "", "--unlabelled=-1"),

@@ -373,6 +373,7 @@ def test_a_backward_knows_which_gradients_are_wanted(x):
     assert seen == [[True, False, False], [True, True, False]]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripts_attribute_is_set():
     script = torch.jit.script(torch.nn.Dropout())
     c.set_script_attribute(script.forward.owner, "training", False)

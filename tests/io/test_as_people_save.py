@@ -266,3 +266,25 @@ def test_arrays_with_ids_keep_the_nodes_without_edges(read, tmp_path):
     np.savez(path, id=[1, 2], y=[0, 1])
     with pytest.raises(ValueError, match=r"0 has none.*--relabel"):
         read("1,2\n", node_data=path)
+
+
+def test_na_among_numbers_is_no_label_whatever_else_is_none(tmp_path):
+    (tmp_path / "e.csv").write_text("0,1\n2,3\n")
+    for labels, unlabelled, want in [
+        (["0", "1", "-1", "NA"], ["-1"], [0, 1, -1, -1]),
+        (["-1", "0.5", "1.5", "NaN"], [], [-1, 0.5, 1.5, float("nan")]),
+    ]:
+        rows = "".join(f"{node},{node / 3},{label}\n" for node, label in enumerate(labels))
+        (tmp_path / "n.csv").write_text("id,f,label\n" + rows)
+        columns = gs.io.NodeColumns(unlabelled=unlabelled)
+        data = gs.read_graph(tmp_path / "e.csv", node_data=tmp_path / "n.csv", node_columns=columns)
+        assert data.y.tolist() == pytest.approx(want, nan_ok=True)
+
+
+def test_two_ids_are_the_ends_and_a_letter_does_not_make_dates_weights(tmp_path):
+    (path := tmp_path / "e.csv").write_text("user_id,item_id,plays\n0,1,7\n")
+    with pytest.warns(UserWarning, match="plays"):
+        assert gs.read_graph(path).edge_index.tolist() == [[0], [1]]
+    path.write_text("source,target,d\n0,1,20200101\n1,2,20200315\n")
+    with pytest.raises(ValueError, match="columns"):
+        gs.read_graph(path)

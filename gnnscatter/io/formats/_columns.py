@@ -49,7 +49,7 @@ class Layout(NamedTuple):
     width: int
     used: tuple[int, ...]  # source, target and, if there is one, weight
     named: bool  # whether there is a header
-    guessed: bool  # whether the weight is one only by its position
+    guessed: bool  # whether only its position, or a mere letter, makes the weight one
 
 
 class Head(NamedTuple):
@@ -220,7 +220,7 @@ def used_by_name(
             f"read one, or to say that there is none, {COLUMNS_FIX}",
             stacklevel=1,
         )
-    return tuple(used), not names
+    return tuple(used), not names or any(plain[c] in ("c", "d") for c in used[2:])
 
 
 def _is_label_table(first: str, second: str) -> bool:
@@ -300,6 +300,8 @@ def _ends_come_first(names: list[str], fields: list[str], places: list[int]) -> 
     if unknown[:2] != places[:2]:
         return False
     if len(unknown) == 2 or _is_pair([names[place] for place in places[:2]]):
+        return True
+    if [place for place in unknown if names[place].endswith("id")] == places[:2]:
         return True
     numeric = [place < len(fields) and bool(_NUMBER.fullmatch(fields[place])) for place in unknown]
     return len(unknown) == 3 and numeric[0] == numeric[1] != numeric[2]

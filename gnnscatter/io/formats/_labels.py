@@ -37,8 +37,11 @@ def read_labels(file: Fields, texts: pd.Series, columns: NodeColumns, commas: bo
     given = _given(texts, columns.unlabelled)
     if columns.classes is not None:
         return _listed(file, texts, given, columns.classes)
+    present = given & _given(texts, None)
     if columns.unlabelled is None:
         _check_na_is_no_code(file, texts, given)
+    elif texts[present].str.fullmatch(_FORMATTED).all():  # among numbers, NA is never a class
+        given = present
     known = texts[given]
     values = pd.to_numeric(known.str.replace("\N{MINUS SIGN}", "-"), errors="coerce")
     if commas and values.isna().any() and _has_decimal_commas(known):
