@@ -121,12 +121,14 @@ def use_mpi(name, folder):
     (folder / "bin/mpirun").chmod(0o755)
 
 
-@pytest.mark.parametrize("mpi", ["Open MPI", pytest.param("MPICH", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("mpi", MPIRUN)
 def test_the_tasks_of_mpirun_are_one_job(shell, tmp_path, mpi):
     use_mpi(mpi, tmp_path)
     assert shell("unset OMP_NUM_THREADS\n" + example("With mpirun")) == TWO
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mpi", MPIRUN)
 def test_each_mpirun_has_its_own_name_also_behind_a_wrapper(shell, tmp_path, mpi):
     use_mpi(mpi, tmp_path)

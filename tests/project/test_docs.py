@@ -93,7 +93,7 @@ def each_script():
     for page in GUIDE:
         for number, script in enumerate(scripts(page)):
             marks = [pytest.mark.needs_pyg] * ("torch_geometric" in script)
-            marks += [pytest.mark.slow] * ("torch.compile" in script or "__main__" in script)
+            marks += [pytest.mark.slow] * bool(re.search("torch.(compile|cuda)|__main__", script))
             yield pytest.param(script, marks=marks, id=f"{page}-{number}")
 
 
