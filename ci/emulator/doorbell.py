@@ -19,6 +19,7 @@ class Doorbell:
         self._own = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._own.bind(self._addresses.pop(rank))
         self.peers: list[socket.socket] = []
+        self._closing = threading.Lock()
         threading.Thread(target=self._listen, args=(answer,), name="doorbell", daemon=True).start()
 
     def connect(self) -> None:
@@ -36,6 +37,9 @@ class Doorbell:
                 peer.send(wish)
 
     def close(self) -> None:
+        """An abort wakes the thread that waits in a shutdown, and then both call this."""
+        if not self._closing.acquire(blocking=False):
+            return
         self._own.shutdown(socket.SHUT_RDWR)
         for peer in self.peers:
             peer.close()
