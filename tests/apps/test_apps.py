@@ -4,6 +4,7 @@ import argparse
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -111,6 +112,11 @@ def test_sweep_writes_json_and_a_plot(tmp_path, capfd):
     stored = json.loads((tmp_path / "a.json").read_text())
     assert (stored["format"], stored["version"]) == ("gnnscatter-bench", 1)
     assert [(run["ranks"], run["graph_parallel"]) for run in stored["runs"]] == [(1, 1), (2, 1)]
+    (released,) = json.loads((Path(__file__).parents[1] / "samples/bench-v1.json").read_text())[
+        "runs"
+    ]
+    kinds = {key: type(value) for key, value in released.items() if value is not None}
+    assert {key: type(stored["runs"][0][key]) for key in kinds} == kinds
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     printed = capfd.readouterr().out
     assert all(words in printed for words in ("epoch", "edges/s", "bytes sent", "peak memory"))

@@ -56,6 +56,29 @@ def test_the_stored_sample_of_version_1_loads(run):
     run(_loads_as, 2, SAMPLE, STORED)
 
 
+def _loads_version_2(mesh):
+    shard = gs.io.load_shard(SAMPLE.with_name("shards-v2"))
+    data, names = (
+        gs.distribute(shard),
+        ["ann", "bob", "dee", "zo\N{LATIN SMALL LETTER E WITH DIAERESIS}"],
+    )
+    assert list(shard.original_ids) == [names[node] for node in shard.graph.node_ids]
+    assert (shard.label_names, shard.feature_names) == (("leaves", "stays"), ("age", "height"))
+    assert data.edge_index.tolist() == [[0, 1, 3, 2], [1, 3, 0, 0]] and shard.first_id == 0
+    assert data.edge_index.edge_weight.tolist() == [0.5, 2, 1.5, 3]
+    assert data.x.tolist() == [[61, 1.5], [58, 1.75], [23, 2], [27, 1.25]]
+    assert data.y.tolist() == [1, 0, -1, 1]
+    assert [ids.tolist() for ids in (data.train_idx, data.val_idx, data.test_idx)] == [
+        [0],
+        [3],
+        [1],
+    ]
+
+
+def test_the_stored_sample_of_version_2_loads(run):
+    run(_loads_version_2, 2)
+
+
 def test_each_replica_loads_the_same_folder(pool):
     pool.run(_loads_as, 4, SAMPLE, STORED, graph_parallel=2)
 
