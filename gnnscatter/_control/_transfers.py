@@ -83,8 +83,8 @@ class TransferWaiter:
         try:
             for peer, part in receives.items():
                 if peer == self._own:
-                    part.copy_(sends[peer])
-                elif part.nbytes > self._largest_mail[peer]:
+                    continue
+                if part.nbytes > self._largest_mail[peer]:
                     works.append((self._ranks[peer], self._process_group.recv([part], peer, _TAG)))
                 else:
                     self._landings[self._ranks[peer]].append(part)
@@ -105,6 +105,8 @@ class TransferWaiter:
         batch.awaited_mail = awaited_mail
         for rank in mailed_to:  # a socket that is still being dialled needs this thread
             self._connections.flush(rank, op)
+        if self._own in sends:
+            receives[self._own].copy_(sends[self._own])
         return batch
 
     def add(self, works: list[tuple[int, Any]]) -> Batch:
