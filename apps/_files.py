@@ -26,6 +26,7 @@ def add_file_options(parser: argparse.ArgumentParser, nodes: bool = True) -> Non
     add("--undirected", action="store_true", help="add the reverse of each edge that has none")
     add("--num-nodes", type=count, metavar="N", help="if the last nodes have no edges")
     add("--encoding", help='of text files (default: utf-8); Excel\'s "Unicode text" is utf-16')
+    add("--decimal", choices=(".", ","), metavar="MARK", help=". or , if 1.125 leaves it in doubt")
     if nodes:
         add(
             "--node-data",
@@ -52,7 +53,7 @@ def file_options(args: argparse.Namespace) -> dict[str, Any]:
     named |= {name: given.get(name) for name in ("unlabelled", "classes")}
     options = {
         name: given.get(name)
-        for name in ("columns", "relabel", "undirected", "num_nodes", "node_data")
+        for name in ("columns", "relabel", "undirected", "num_nodes", "node_data", "decimal")
     }
     if given.get("encoding"):
         options["encoding"] = given["encoding"]

@@ -15,7 +15,7 @@ _FLAGS = ("model", "layers", "hidden", "dropout", "lr", "weight_decay", "seed")
 _OF_EDGES = ("columns", "relabel")
 _OF_LABELS = ("label_column", "split_column", "unlabelled", "classes")
 _OF_NODES = ("id_column", "feature_columns")
-_READING = (*_OF_EDGES, *_OF_LABELS, *_OF_NODES, "encoding", "undirected")
+_READING = (*_OF_EDGES, *_OF_LABELS, *_OF_NODES, "encoding", "decimal", "undirected")
 
 
 def _flag(name: str) -> str:
@@ -87,7 +87,7 @@ def reading_as_saved(
     """The flags that are not given are the run's, so that its files are read as they were."""
     if not saved or gs.io.is_sharded(args.file):
         return args
-    names = ["encoding", "undirected"]
+    names = ["encoding", "decimal", "undirected"]
     if is_edge_list(args.file):
         names += _OF_EDGES if args.num_nodes is None else ["columns"]
     if has_node_table(args):

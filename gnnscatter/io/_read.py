@@ -34,6 +34,7 @@ class Options(NamedTuple):
     node_columns: NodeColumns | None = None
     num_nodes: int | None = None
     encoding: str = "utf-8"
+    decimal: str | None = None
 
     @property
     def has_table(self) -> bool:
@@ -47,6 +48,8 @@ class Options(NamedTuple):
                 f"encoding must be one of Python's text encodings, but is {self.encoding!r}; try "
                 '"utf-8", "utf-16" or "cp1252"'
             ) from None
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f'decimal must be "." or ",", but is {self.decimal!r}; or omit it')
         columns = self.columns
         if columns is not None and not (
             isinstance(columns, tuple | list)
@@ -82,6 +85,7 @@ def read_graph(
     node_columns: NodeColumns | None = None,
     num_nodes: int | None = None,
     encoding: str = "utf-8",
+    decimal: str | None = None,
 ) -> GraphData:
     """Read a whole graph into this process. Not collective, and needs no `gs.init`.
 
@@ -110,6 +114,7 @@ def read_graph(
         node_columns: a `gs.io.NodeColumns`, if that table's columns have other names.
         num_nodes: the count, if the last nodes have no edges.
         encoding: of the graph's file and the node table. Excel's "Unicode text" is "utf-16".
+        decimal: "." or ",", for an edge list or a node table whose numbers leave it in doubt.
 
     Raises:
         ValueError: the file is broken, ambiguous or too large. The message has the line and cause.
@@ -119,7 +124,9 @@ def read_graph(
         >>> graph = gs.DistGraph.from_global(data.edge_index, data.num_nodes, data.edge_weight)
         >>> x = graph.shard(data.x)
     """
-    options = Options(columns, relabel, undirected, node_data, node_columns, num_nodes, encoding)
+    options = Options(
+        columns, relabel, undirected, node_data, node_columns, num_nodes, encoding, decimal
+    )
     with workspace(path) as space:
         return read_in(space, Path(path), options, on_disk=False)
 
@@ -169,7 +176,11 @@ def _joined(graph: Any, options: Options, space: Workspace, where: str) -> Store
     if not isinstance(named, NodeColumns):
         raise TypeError(f"node_columns must be a gs.io.NodeColumns, but is {named!r}")
     table = Path(str(options.node_data))
-    nodes = NodeTable(table, named, space, options.encoding) if options.has_table else None
+    nodes = (
+        NodeTable(table, named, space, options.encoding, options.decimal)
+        if options.has_table
+        else None
+    )
     whole = graph if isinstance(graph, GraphData) else None
     edges = graph if whole is None else as_stored(whole)
     first_id = edges.facts.get("first_id", 0) if isinstance(edges, Stored) else 0
@@ -247,7 +258,7 @@ def _open(path: Path, options: Options, space: Workspace, on_disk: bool) -> Any:
         return formats.read_npz(path)
     if path.suffix.lower() in (".parquet", ".npy"):
         path.stat()
-        return formats.EdgeList(path, options.columns, space, options.encoding)
+        return formats.EdgeList(path, options.columns, space, options.encoding, options.decimal)
     ending = (Path(path.stem) if path.suffix.lower() in formats.OPENERS else path).suffix.lower()
     if ending in _PICKLES:
         raise ValueError(
@@ -272,7 +283,7 @@ def _open(path: Path, options: Options, space: Workspace, on_disk: bool) -> Any:
         if ending == ".gr" and first.lstrip().startswith(("c", "p")):
             no_edge_list("a DIMACS file")
             return formats.read_dimacs(text, disk)
-    return formats.EdgeList(path, options.columns, space, options.encoding)
+    return formats.EdgeList(path, options.columns, space, options.encoding, options.decimal)
 
 
 def _unzipped(path: Path, space: Workspace) -> Path:

@@ -288,3 +288,44 @@ def test_two_ids_are_the_ends_and_a_letter_does_not_make_dates_weights(tmp_path)
     path.write_text("source,target,d\n0,1,20200101\n1,2,20200315\n")
     with pytest.raises(ValueError, match="columns"):
         gs.read_graph(path)
+
+
+def test_columns_of_one_kind_are_the_ends_only_if_they_share_nodes(read):
+    with pytest.warns(UserWarning, match="no weight"):
+        with pytest.raises(ValueError, match=r"no node in common.*--columns"):
+            read("country,payer,payee\nDE,ann,7\nFR,bob,8\n", relabel=True)
+        data = read("person,friend,letters\nann,bob,7\nbob,cy,8\n", relabel=True)
+    assert data.edge_index.tolist() == [[0, 1], [1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("labels", "mark"),
+    [("-3.5 2.5 -999 7.5", "-999"), ("-1 -9 0 1", "-9"), ("20.5 9999 71 35", "9999")],
+)
+def test_nines_far_from_the_other_labels_may_mark_a_missing_one(read, labels, mark):
+    nodes = "id,label\n" + "".join(f"{node},{y}\n" for node, y in enumerate(labels.split()))
+    with pytest.raises(ValueError, match=f"--unlabelled={mark} "):
+        read("0,1\n", nodes)
+    y = read("0,1\n", nodes, named={"unlabelled": [mark]}).y
+    missing = y.isnan() if y.is_floating_point() else y < 0
+    assert missing.tolist() == [label == mark for label in labels.split()]
+
+
+def test_nines_among_their_neighbours_are_values(read):
+    nodes = "id,label\n0,-9\n1,-7.5\n2,80\n3,99\n"
+    assert read("0,1\n", nodes).y.tolist() == [-9, -7.5, 80, 99]
+
+
+@pytest.mark.parametrize(("mark", "other"), [".,", ",."])
+def test_decimal_settles_a_mark_before_three_digits(read, mark, other):
+    edges = f"source;target;weight\n0;1;1{mark}125\n"
+    nodes = f"id;size;label\n0;2{mark}250;3{mark}125\n1;4;5{mark}375\n"
+    with pytest.raises(ValueError, match=rf"--decimal \{mark} "):
+        read(edges)
+    data = read(edges, nodes, decimal=mark)
+    assert data.edge_weight.tolist() == [1.125] and data.x.tolist() == [[2.25], [4]]
+    assert data.y.tolist() == [3.125, 5.375]
+    with pytest.raises(ValueError, match="thousands"):
+        read(edges, decimal=other)
+    with pytest.raises(ValueError, match="decimal must be"):
+        read(edges, decimal="point")

@@ -50,6 +50,7 @@ class Layout(NamedTuple):
     used: tuple[int, ...]  # source, target and, if there is one, weight
     named: bool  # whether there is a header
     guessed: bool  # whether only its position, or a mere letter, makes the weight one
+    by_kind: bool  # whether only the kinds of the first row's values tell the ends
 
 
 class Head(NamedTuple):
@@ -140,12 +141,12 @@ def find_layout(text: Text, head: Head, columns: Columns | None, konect: bool) -
             "them by a comma, a semicolon, a tab or spaces",
             line,
         )
-    used, guessed = used_by_name(
+    used, *doubts = used_by_name(
         text, names, fields, columns, max(head.titles, default=line) if names else line, konect
     )
     if fields == words and (len(used) == width or konect):
         separator = BLANKS  # no field may be empty, so tabs and spaces can be mixed
-    return Layout(separator, width, used, bool(names), guessed)
+    return Layout(separator, width, used, bool(names), *doubts)
 
 
 def layout_of_names(text: Text, head: Head, columns: Columns | None, konect: bool) -> Layout:
@@ -170,8 +171,8 @@ def layout_of_names(text: Text, head: Head, columns: Columns | None, konect: boo
         raise text.error(
             f"an edge needs a source and a target, but the row is {clipped(head.row)}", line
         )
-    used, guessed = used_by_name(text, names, fields, columns, line, konect)
-    return Layout(separator, width, used, bool(names), guessed)
+    used, *doubts = used_by_name(text, names, fields, columns, line, konect)
+    return Layout(separator, width, used, bool(names), *doubts)
 
 
 def _ends_in_numbers(text: Text, separator: str) -> bool:
@@ -190,16 +191,18 @@ def used_by_name(
     columns: Columns | None,
     line: int,
     konect: bool = False,
-) -> tuple[tuple[int, ...], bool]:
-    """The columns of the source, the target and any weight; and whether the weight is a guess."""
+) -> tuple[tuple[int, ...], bool, bool]:
+    """The columns of the source, the target and any weight; and `Layout`'s two doubts."""
     width, plain = len(names or fields), list(map(plain_name, names))
     used: Sequence[int] | None
     if columns is not None:
-        return tuple(_position(file, column, names, width) for column in columns), False
+        return tuple(_position(file, column, names, width) for column in columns), False, False
     if names == ["", "0", "1", "2"]:  # pandas' index, and three columns without names
-        return (1, 2, 3), True
+        return (1, 2, 3), True, False
+    by_kind = False
     if names:
-        used = _by_name(plain, fields)
+        if by_kind := (used := _by_name(plain, fields, by_kind=False)) is None:
+            used = _by_name(plain, fields, by_kind=True)
     else:
         used = range(min(width, 3)) if width <= 3 or (konect and width == 4) else None
     shown = clipped(", ".join(names or fields))
@@ -220,7 +223,7 @@ def used_by_name(
             f"read one, or to say that there is none, {COLUMNS_FIX}",
             stacklevel=1,
         )
-    return tuple(used), not names or any(plain[c] in ("c", "d") for c in used[2:])
+    return tuple(used), not names or any(plain[c] in ("c", "d") for c in used[2:]), by_kind
 
 
 def _is_label_table(first: str, second: str) -> bool:
@@ -263,7 +266,7 @@ def _header(text: Text, head: Head, fields: list[str], columns: Columns | None) 
     return names if len(names) == len(fields) else []
 
 
-def _by_name(names: list[str], fields: list[str]) -> list[int] | None:
+def _by_name(names: list[str], fields: list[str], by_kind: bool) -> list[int] | None:
     sources, targets, weights = (
         [place for place, name in enumerate(names) if pattern.fullmatch(name)]
         for pattern in (_SOURCE, _TARGET, _WEIGHT)
@@ -275,7 +278,7 @@ def _by_name(names: list[str], fields: list[str]) -> list[int] | None:
         ends = [0, 1] if len(names) == 2 else plain[:2]
         if len(ends) < 2 or sources not in ([], ends[:1]) or targets not in ([], ends[1:]):
             return None
-        if len(plain) > 2 and not _ends_come_first(names, fields, plain):
+        if len(plain) > 2 and not _ends_come_first(names, fields, plain, by_kind):
             return None
     weights = [place for place in weights if place not in ends]
     if not weights and len(further := _further_numbers(names, fields, ends)) == 1:
@@ -294,7 +297,7 @@ def _further_numbers(names: list[str], fields: list[str], ends: Sequence[int]) -
     ]
 
 
-def _ends_come_first(names: list[str], fields: list[str], places: list[int]) -> bool:
+def _ends_come_first(names: list[str], fields: list[str], places: list[int], by_kind: bool) -> bool:
     """Whether no two of these columns but the first could be the source and the target."""
     unknown = [p for p in places if not (_OTHER.fullmatch(names[p]) or _AMOUNT.fullmatch(names[p]))]
     if unknown[:2] != places[:2]:
@@ -304,7 +307,7 @@ def _ends_come_first(names: list[str], fields: list[str], places: list[int]) -> 
     if [place for place in unknown if names[place].endswith("id")] == places[:2]:
         return True
     numeric = [place < len(fields) and bool(_NUMBER.fullmatch(fields[place])) for place in unknown]
-    return len(unknown) == 3 and numeric[0] == numeric[1] != numeric[2]
+    return by_kind and len(unknown) == 3 and numeric[0] == numeric[1] != numeric[2]
 
 
 def _is_pair(names: Sequence[str]) -> bool:

@@ -57,13 +57,19 @@ class EdgeList:
     """
 
     def __init__(
-        self, path: Path, columns: Columns | None, space: Workspace, encoding: str
+        self,
+        path: Path,
+        columns: Columns | None,
+        space: Workspace,
+        encoding: str,
+        decimal: str | None,
     ) -> None:
         self.path, self._columns, self._space, self._encoding = path, columns, space, encoding
+        self._decimal = decimal
         self.kind: str | None = None
         self.doubtful, self.largest, self.place = False, -1, str(path)
         self._guessed = self._bare = False  # whether the weight, and the ends, go by position only
-        self._plain = False
+        self._plain = self._by_kind = False
 
     def blocks(self, names: bool = False, least: int = 0, plain: bool = False) -> Iterator[Block]:
         """With `names` the ids are any text, and else whole numbers from `least`.
@@ -89,6 +95,8 @@ class EdgeList:
             weight = file.reals(table[used[2]], "the weight", fix) if used[2:] else None
             if not count and self._guessed and weight is not None:
                 _check_no_times(file, table[used[2]])
+            if not count and self._by_kind:
+                _check_ends_meet(file, src, dst)
             if not count and self._bare and not names:
                 _check_no_labels(file, src, dst, weight)
                 first = table.index[0], src[0], dst[0], None if weight is None else weight[0]
@@ -120,7 +128,7 @@ class EdgeList:
             )
 
     def _text(self, names: bool) -> Iterator[tuple[Fields, pd.DataFrame, Sequence[int]]]:
-        with open_text(self.path, True, self._encoding) as text:
+        with open_text(self.path, True, self._encoding, self._decimal) as text:
             head, count = (read_head_of_names if names else read_head)(text, self._columns), 0
             banner = _KONECT.fullmatch(next(iter(head.comments.values()), ""))
             self.kind = banner[1] if banner else None
@@ -130,6 +138,7 @@ class EdgeList:
                 self._guessed = layout.guessed and not (
                     banner and banner[3] not in (None, "un", "dyn")
                 )
+                self._by_kind = layout.by_kind
                 self._bare = not (layout.named or self._columns or banner)
                 self.doubtful = names and not layout.named
                 used, words = layout.used, layout.used[:2] if names else ()
@@ -146,7 +155,9 @@ class EdgeList:
             "1" if file.is_numeric(c) and "[" not in kind else "text"
             for c, kind in enumerate(file.types)
         ]
-        used, self._guessed = used_by_name(file, file.header, sample, self._columns, 1)
+        used, self._guessed, self._by_kind = used_by_name(
+            file, file.header, sample, self._columns, 1
+        )
         words = used[:2] if names else ()
         for table in file.tables(used[len(words) :], words):
             yield file, table, used
@@ -211,6 +222,15 @@ def _check_no_times(file: Fields, fields: pd.Series) -> None:
     if middle >= 1e8 or (whole and (days.all() or years)):
         cause = f"a number such as {fields.iloc[0]} is more likely a time than a weight"
         raise file.error(f"{cause}; {fix}", fields.index[0])
+
+
+def _check_ends_meet(file: Fields, src: Any, dst: Any) -> None:
+    """Columns of one kind of value, as in "country,payer,amount", need not both hold nodes."""
+    if not pd.Series(src).isin(dst).any():
+        raise DoubtfulFile(
+            f"{file.where()}: it is ambiguous which columns make an edge, since nothing names them "
+            f"and the first two have no node in common; {COLUMNS_FIX}"
+        )
 
 
 def _check_no_labels(file: Fields, src: NDArray, dst: NDArray, weight: Any) -> None:

@@ -23,6 +23,13 @@ ENCODING_FIX = (
 )
 
 
+def decimal_fix(mark: str) -> str:
+    return (
+        f'pass decimal="{mark}" or --decimal {mark} if it marks decimals, and else save the file '
+        "without thousands separators"
+    )
+
+
 def clipped(value: object) -> str:
     text = str(value).strip()
     return repr(text if len(text) <= 60 else text[:57] + "...")
@@ -47,8 +54,9 @@ class Fields:
 
     unit = "row"
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.number, self._decimal_comma = path, 0, False
+    def __init__(self, path: Path, decimal: str | None = None) -> None:
+        self.path, self.number, self.decimal = path, 0, decimal
+        self._decimal_comma = decimal == ","  # or a number has shown that
 
     def where(self, line: int | None = None) -> str:
         return f"{self.path}, {self.unit} {max(self.number, 1) if line is None else line}"
@@ -100,9 +108,10 @@ class Fields:
             rule = f"{what} must have one kind of decimal mark, and no thousands separator"
             plainly = "write all numbers like 1234.5"
             self.require(fields, ~fields.str.contains(".", regex=False), rule, plainly)
+            self.require(fields, ~commas | (self.decimal != "."), rule, plainly)
             self._decimal_comma |= not text[commas].str.strip().str.fullmatch(_GROUPED).all()
             rule = f"{what} must show whether its comma marks decimals or thousands"
-            self.require(fields, ~commas | self._decimal_comma, rule, plainly)
+            self.require(fields, ~commas | self._decimal_comma, rule, decimal_fix(","))
             text = text.str.replace(",", ".")
         values = pd.to_numeric(text, errors="coerce").to_numpy(np.float64)
         limits: Any = np.finfo(float_dtype())

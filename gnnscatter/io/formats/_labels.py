@@ -17,6 +17,7 @@ from ._node_columns import NodeColumns
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
 _PLACEHOLDER = re.compile(r"(?i)\?+|[-\N{EN DASH}\N{EM DASH}]+|-1|unknown|unlabell?ed|missing")
+_NINES = re.compile(r"(-9|99)9*(\.9+)?")
 _REGION = "[A-Z]{2}|EMEA|APAC|APJ|LATAM|ASIA|EUR"
 _SEVERAL = re.compile(r"\s*[|;,]\s*")
 _WITH_COMMA = r"[+\-\N{MINUS SIGN}]?[\d.]*,?\d+"
@@ -63,6 +64,8 @@ def read_labels(file: Fields, texts: pd.Series, columns: NodeColumns, commas: bo
     lone = len(negative) == 1 and negative[0] % 1 == 0 and len(np.unique(numbers)) > 2
     if lone and columns.unlabelled is None:
         _refuse_as_unclear(file, known[numbers < 0])
+    if columns.unlabelled is None:
+        _check_no_nines(file, known, numbers)
     if (numbers % 1).any():
         fits = survives_rounding([numbers], 1e-3) and (numbers.astype(float_dtype()) % 1).any()
         reals: NDArray = np.full(len(texts), np.nan, float_dtype() if fits else np.float64)
@@ -110,10 +113,18 @@ def _refuse_as_unclear(file: Fields, texts: pd.Series) -> NoReturn:
     text = texts.iloc[0]
     raise file.error(
         f"it is ambiguous whether {text!r} is a label or marks a node without one; pass "
-        f"--unlabelled={shlex.quote(text)} if it marks one, and --unlabelled= if only an empty "
-        "cell does (in Python, NodeColumns(unlabelled=[...]))",
+        f"--unlabelled={shlex.quote(text)} if it marks one, with any other marks after commas, and "
+        "--unlabelled= if only an empty cell does (in Python, NodeColumns(unlabelled=[...]))",
         texts.index[0],
     )
+
+
+def _check_no_nines(file: Fields, known: pd.Series, numbers: NDArray) -> None:
+    """Surveys and instruments write -9, -999 or 9999 for no value, far from all the others."""
+    if len(values := np.unique(numbers)) > 2:
+        for end, nearest, far in values[[0, 1, -1]], values[[-1, -2, 0]]:
+            if _NINES.fullmatch(f"{end:.12g}") and 2 * abs(end - nearest) > abs(nearest - far):
+                _refuse_as_unclear(file, known[numbers == end])
 
 
 def _check_na_is_no_code(file: Fields, texts: pd.Series, given: NDArray) -> None:

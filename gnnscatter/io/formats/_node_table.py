@@ -45,8 +45,11 @@ class NodeBlock(NamedTuple):
 class NodeTable:
     """`feature_names` and the labels' codes are complete once all blocks have been read."""
 
-    def __init__(self, path: Path, columns: NodeColumns, space: Workspace, encoding: str) -> None:
+    def __init__(
+        self, path: Path, columns: NodeColumns, space: Workspace, encoding: str, decimal: str | None
+    ) -> None:
         self.path, self._columns, self._space, self._encoding = path, columns, space, encoding
+        self._decimal = decimal
         self._id = "id" if columns.id is None else columns.id.strip() or "Unnamed: 0"
         self.feature_names: list[str] = []
         self._labels: dict[str, int] = {}
@@ -84,7 +87,8 @@ class NodeTable:
         texts = pd.Series(list(self._labels), self._label_lines, object)
         if self._separator in (";", "\t") and self._columns.classes is None:
             assert isinstance(self._file, Text)
-            self._file.check_points(texts.to_frame(), [0], [0] * (self._separator == ";"), [0])
+            grouping = self._separator == ";" or self._decimal == ","
+            self._file.check_points(texts.to_frame(), [0], [0] * grouping, [0])
         y, names = read_labels(self._file, texts, self._columns, self._separator != ",")
         return y[codes], names
 
@@ -100,7 +104,7 @@ class NodeTable:
 
     def _text(self) -> Iterator[tuple[Fields, pd.DataFrame, dict[str, int], dict[int, str]]]:
         wanted = plain_name(self._id)
-        with open_text(self.path, True, self._encoding) as text:
+        with open_text(self.path, True, self._encoding, self._decimal) as text:
             first: tuple[list[str], int] | None = None
             for line in itertools.islice(itertools.filterfalse(is_blank, text.lines()), MAX_TITLES):
                 header = header_names(line := checked_line(text, line).rstrip("\n").lstrip("# "))

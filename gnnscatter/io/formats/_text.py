@@ -19,7 +19,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from .._limits import check_expansion, check_memory
-from ._fields import BY_POINTS, ENCODING_FIX, Fields, clipped
+from ._fields import BY_POINTS, ENCODING_FIX, Fields, clipped, decimal_fix
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 COMMENTS = ("#", "%", "//")
@@ -67,12 +67,14 @@ class Text(Fields):
 
     unit = "line"
 
-    def __init__(self, path: Path, stream: IO[str], packed: IO[bytes] | None) -> None:
+    def __init__(
+        self, path: Path, stream: IO[str], packed: IO[bytes] | None, decimal: str | None
+    ) -> None:
         """`packed` is the compressed file, if its expansion is limited."""
-        super().__init__(path)
+        super().__init__(path, decimal)
         self._stream, self._packed, self._unread, self._size = stream, packed, "", 0
         self.skipped: re.Pattern | None = None
-        self._decimal_point = False  # whether a number has shown that a point marks decimals
+        self._decimal_point = decimal == "."  # or a number has shown that
 
     def first_line(self) -> str:
         """That is not empty."""
@@ -137,7 +139,8 @@ class Text(Fields):
             if complete:
                 self._check_complete(table, block, first, separator)
             # Semicolons come from countries where a point groups thousands.
-            doubted = [c for c in (used if separator == ";" else ids) if table[c].dtype.kind != "i"]
+            grouping = separator == ";" or self.decimal == ","
+            doubted = [c for c in (used if grouping else ids) if table[c].dtype.kind != "i"]
             tabbed = separator in ("\t", BLANKS) and "\t" in block
             if not self._decimal_point and (
                 (doubted and _THREE_DECIMALS.search(block))
@@ -191,8 +194,7 @@ class Text(Fields):
                 doubted = [*doubted, column]
         for column in doubted:
             rule = "a number must show whether its point marks decimals or thousands"
-            fix = "save the file without thousands separators, and decimals as in 1.5 or 1.5000"
-            self.require(table[column], ~grouped[column], rule, fix)
+            self.require(table[column], ~grouped[column], rule, decimal_fix("."))
 
     def _read(self, size: int) -> str:
         if self._unread and not size:
@@ -297,14 +299,16 @@ def _rows(
 
 
 @contextlib.contextmanager
-def open_text(path: Path, limited: bool = False, encoding: str = "utf-8") -> Iterator[Text]:
+def open_text(
+    path: Path, limited: bool = False, encoding: str = "utf-8", decimal: str | None = None
+) -> Iterator[Text]:
     """With `limited`, a compressed file may expand only as far as a real table does."""
     opener = OPENERS.get(path.suffix.lower())
     with (
         path.open("rb") as raw,
         io.TextIOWrapper(opener(raw) if opener else raw, encoding, "replace") as stream,
     ):
-        text = Text(path, stream, raw if opener and limited else None)
+        text = Text(path, stream, raw if opener and limited else None, decimal)
         try:
             yield text
         except UnicodeError as error:
