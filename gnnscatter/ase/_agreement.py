@@ -15,10 +15,7 @@ OP = "ase.Calculator"
 # Relative to an array's largest entry: far more than one step's rounding, and far less than a step.
 _ROUNDING = 1e-11
 _RULE = "all ranks of a graph group must have the same atoms"
-_FIX = (
-    "make every change on all ranks, and give velocities and thermostats the same seed, as in "
-    "rng=np.random.default_rng(0)"
-)
+_FIX = "make every change on all ranks, and give a generator of your own the same seed on each"
 
 
 def first_ranks(values: NDArray) -> NDArray:

@@ -28,7 +28,7 @@ class Calculator(calculator.Calculator):
 
     All of the group's ranks run the same script on the same atoms, and get the same bits. Making
     one is not collective. A calculation is, and gives all properties at once, so one rank alone may
-    read or write them afterwards. There is a stress if the cell has three vectors.
+    ask for them afterwards. There is a stress if the cell has three vectors.
 
     Args:
         energy: a function or a module, written for one process, whose tensors are on `mesh.device`.

@@ -8,8 +8,10 @@ from ase.calculators.calculator import PropertyNotImplementedError
 from ase.calculators.lj import LennardJones
 from ase.calculators.mixing import SumCalculator
 from ase.filters import FrechetCellFilter
-from ase.io import read
+from ase.io import read, write
+from ase.md import Langevin
 from ase.optimize import BFGS
+from ase.parallel import world
 from atoms import assert_keeps_its_energy, assert_same, from_the_guide, systems
 from torch import nn
 
@@ -141,6 +143,27 @@ def test_one_rank_writes_the_trajectory_of_a_thermostat(run, tmp_path):
     for got, want in zip(ours, plain, strict=True):
         for get in Atoms.get_positions, Atoms.get_forces, Atoms.get_stress:
             np.testing.assert_allclose(get(got), get(want), atol=1e-12)
+
+
+def files(mesh, folder):
+    """A script for one process: no test of the rank, and no seed."""
+    atoms = crystal()
+    relax = BFGS(atoms, logfile=folder / "log", trajectory=str(folder / "relax.traj"))
+    relax.run(0, steps=2)
+    rng = np.random.default_rng()
+    Langevin(atoms, 1.0, temperature_K=50, friction=0.01, fixcm=False, rng=rng).run(2)
+    for _ in range(2):
+        write(folder / "frames.xyz", atoms, append=True)
+    assert len(read(folder / "frames.xyz", ":")) == 2
+    assert len(read(folder / "relax.traj", ":")) == 3
+    counts = np.array([[1.5, mesh.rank]])
+    world.sum(counts)
+    assert counts.tolist() == [[4.5, 3]] and world.sum_scalar(mesh.rank) == 3
+
+
+def test_a_script_for_one_process_writes_each_file_once(run, tmp_path):
+    run(files, 3, tmp_path)
+    assert (tmp_path / "log").read_text().count("BFGS:") == 3
 
 
 def rounding(mesh):
