@@ -21,7 +21,9 @@ from .._compat import (
     version,
     weighted_l1_loss,
 )
+from .._job import current_job
 from .._level import level
+from ..comm import CLAIMS, check_claims
 from ..tensor import (
     Count,
     DistTensor,
@@ -71,7 +73,13 @@ def dispatch(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     operands, written = tensors_in((args, kwargs)), written_by(func, args, kwargs)
     if any(isinstance(x, RowShardedTensor) for x in operands):
         check_plain_operands(func, operands, written)
-        return run_rule(_on_rows, (func, *args), kwargs, written)
+        if not CLAIMS or level.inside_rule:
+            return run_rule(_on_rows, (func, *args), kwargs, written)
+        calls = current_job().graph.calls
+        result = run_rule(_on_rows, (func, *args), kwargs, written)
+        if current_job().graph.calls != calls and not splits_in(result):  # rows have become whole
+            check_claims(wait=name_of(func) in _READING)
+        return result
     if any(isinstance(x, RankLocalWhole) for x in operands) and type(written) is not WholeTensor:
         args, kwargs = map_tensors(for_rank_local_code, (args, kwargs))
         return func(*args, **kwargs)

@@ -15,13 +15,16 @@ from .._gradients import PLAIN, WHOLE, convert
 from .._job import current_job, has_job
 from .._level import in_model_code, level
 from .._plan import Plan, ids_of, numbered
+from ..comm import check_claims
 from ..partition import Numbering, Partition, numbering_of, order_of, with_numbering
 from ..tensor import (
     DistTensor,
     Layout,
     RowShardedTensor,
+    claim_operand,
     gathered,
     graph_of,
+    must_be_equal,
     on_own_rows,
     run_rule,
     shape_of,
@@ -54,6 +57,8 @@ def _from_global(tensor: Tensor, partition: Partition | None, dim: int) -> DistT
         )
 
     result = run_rule(own, (tensor,), {})
+    if must_be_equal(tensor) and not level.inside_rule:
+        claim_operand(tensor, "DistTensor.from_global")
     result.order = "ids"
     return result
 
@@ -82,6 +87,7 @@ def _full(x: DistTensor) -> Tensor:
 
     if isinstance(x, RowShardedTensor):
         x = run_rule(joined if x.order == "ranks" else whole, (x,), {})
+        check_claims(wait=True)
     with without_torch_function():
         y = x.clone()
         role: Any = None if level.call and level.call.is_rank_local else "to the user"

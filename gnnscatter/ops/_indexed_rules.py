@@ -127,7 +127,9 @@ def _gather(function: Callable, given: dict[str, Any]) -> Tensor:
         count = x.shape[axis]
         rows = x.rows if isinstance(x, RowShardedTensor) else index.rows.end_with(count)
         rows, entries = rows or Layout.even(count), index.rows
-        given["x"], given["index"] = rows_of(x, rows, axis), _plan(index, rows, given)
+        is_spread = isinstance(x, RowShardedTensor)
+        given["x"] = rows_of(x, rows, axis) if is_spread else rows_for("x", x, rows, axis)
+        given["index"] = _plan(index, rows, given)
     elif isinstance(index, Plan):
         entries, rows = _layouts_of(index)
         is_counted = isinstance(x, RowShardedTensor) and rows.is_in_order and not rows.knows_ids

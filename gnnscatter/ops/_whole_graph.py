@@ -15,6 +15,7 @@ from .._compat import opaque, skip_frame, without_torch_function
 from .._gradients import note_running_wrapper
 from .._level import in_model_code
 from .._torchlib import checking
+from ..comm import check_claims_if_many
 from ..graph import DistGraph, check_graph, graph_between, topology_of
 from ..partition import Partition, order_of
 from ..tensor import (
@@ -23,9 +24,11 @@ from ..tensor import (
     RankLocalWhole,
     RowShardedTensor,
     as_shares,
+    claim_operand,
     from_all_ranks,
     graph_of,
     map_tensors,
+    must_be_equal,
     rows_of,
     run_rule,
     run_with_parameters,
@@ -231,6 +234,9 @@ def rows_for(name: str, x: Any, layout: Layout, axis: int) -> Any:
             )
         if isinstance(x, RowShardedTensor) and x.order and not layout.ends:
             check_numbering(name, x, layout)
+    if must_be_equal(x):
+        claim_operand(x, f"the argument {name}")
+        check_claims_if_many()
     return rows_of(x, layout, axis)
 
 

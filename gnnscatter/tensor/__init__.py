@@ -18,6 +18,8 @@ from ._layout import check_positions as check_positions
 from ._layout import everywhere as everywhere
 from ._layout import from_all_ranks as from_all_ranks
 from ._layout import gathered as gathered
+from ._operands import claim_operand as claim_operand
+from ._operands import must_be_equal as must_be_equal
 from ._provenance import constant as constant
 from ._provenance import holds as holds
 from ._provenance import recognisable as recognisable

@@ -29,6 +29,7 @@ from .._compat import (
 )
 from .._gradients import PLAIN, SHARE, WHOLE, Gradient, convert, note_local_code, stop_searches_at
 from .._level import gives_shares, level
+from ..comm import CLAIMS
 from ._arrays import EXPORTED, refill_arrays
 from ._rank_local import RankLocalWhole, as_shares, rank_local_whole
 from ._rows import locals_in, raise_unsupported, running_modules
@@ -158,6 +159,9 @@ def _across(rule: Callable, args: tuple, kwargs: dict, written: Any, inner: Grad
         else:
             with without_modes(level.call):
                 results = rule(*args, **kwargs)
+    except BaseException:
+        CLAIMS.clear()  # a rank with bad input has made others
+        raise
     finally:
         level.inside_rule, level.first_node = False, math.inf
     with without_torch_function():

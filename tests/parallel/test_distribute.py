@@ -163,6 +163,32 @@ def test_what_was_drawn_apart_before_distribute_is_refused(pool):
     pool.run(too_early, 3, timeout=119.0)  # a new job, which has compared no operand yet
 
 
+def equal_at_first(mesh):
+    whole = citations()
+    data = gs.distribute(whole)
+    ones, index = torch.ones(NODES, 5, device=mesh.device), data.edge_index
+    for step in (
+        lambda plain: data.x * plain,
+        lambda plain: gs.DistTensor.from_global(plain, data.x.partition),
+        lambda plain: gs.dist_gather(plain, index[0]),
+        lambda plain: gs.dist_aggregate(plain, index),
+    ):
+        step(ones).full()
+        step(ones * (1 + 1e-7 * mesh.rank)).full()  # as hosts of two kinds round
+        reads = [gs.DistTensor.full, lambda y: y.tolist()]
+        for read in reads + [torch.sum] * (mesh.device.type == "cpu"):
+            with pytest.raises(ValueError, match=r"shape \[\d+, 5\] in .* differs between them"):
+                read(step(ones + mesh.rank))
+    with pytest.raises(ValueError, match="differs between them"):
+        for _ in range(256):  # with no result ever read
+            data.x * (ones + mesh.rank)
+    exact((data.x * ones).full(), whole.x)
+
+
+def test_a_plain_operand_that_comes_to_differ_is_refused(pool):
+    pool.run(equal_at_first, 3)
+
+
 def drawn_after_init(mesh):
     found = []
     for seeds_numpy in True, False:

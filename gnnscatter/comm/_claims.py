@@ -1,0 +1,93 @@
+"""Checking later, and many at once, that tensors which must be equal on a graph group's ranks are.
+
+A comparison takes a round between the ranks, and makes the host wait for a GPU. So a **claim** only
+keeps a sample of its tensor, and the claims are compared where that costs little.
+"""
+
+import contextlib
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._compat import without_torch_function
+from .._control import Group, header
+from .._job import AT_INIT, current_job
+from ._agreement import Outline, outline_of
+
+_MOST_CLAIMS = 256
+_BITS = 30  # of a digest, which travels in a header's flags beside its complement
+_MASK = (1 << _BITS) - 1
+
+
+class Claim(NamedTuple):
+    sample: Tensor
+    problem: str  # the message, if it is false
+
+
+#: Those that are not yet compared.
+CLAIMS: list[Claim] = []
+
+
+def claim_equal(x: Tensor, problem: str, elements: int = 1024) -> None:
+    """Not collective, but all ranks of the graph group make the same claims."""
+    if current_job().graph.size == 1 or _is_capturing():
+        return
+    with without_torch_function():
+        x = x.detach()
+        if x.numel() > elements:  # whole rows first, since flattening may copy
+            x = x[:: x.numel() // elements].flatten()
+            x = x[:: max(len(x) // elements, 1)]
+        dtype = x.dtype if x.is_floating_point() or x.is_complex() else torch.float64
+        sample = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        CLAIMS.append(Claim(sample.view(-1), problem))
+
+
+def check_claims(wait: bool = False) -> None:
+    """Collective over the graph group, if there are any. Raises ValueError for a false one.
+
+    Unless the host may `wait`, the claims of a job on GPUs are left until there are many.
+    """
+    group = current_job().graph
+    is_due = wait or group.device.type == "cpu" or len(CLAIMS) >= _MOST_CLAIMS
+    if not CLAIMS or not is_due or _is_capturing():
+        return
+    with without_torch_function():
+        claims = [Claim(sample.cpu(), problem) for sample, problem in CLAIMS]
+        CLAIMS.clear()
+        digest = 0
+        for sample, _ in claims:
+            digest = zlib.crc32(sample.view(torch.uint8).numpy().data, digest)
+    both = (digest & _MASK) << _BITS | ~digest & _MASK
+    group.check_collective(header("comparing plain tensors"), flags=both)
+    if group.flags != both:
+        _compare(group, claims)
+
+
+def check_claims_if_many() -> None:
+    """Collective over the graph group, if so."""
+    if len(CLAIMS) >= _MOST_CLAIMS:
+        check_claims()
+
+
+def _compare(group: Group, claims: list[Claim]) -> None:
+    """Collective. The bits differ, but hosts of different kinds may round differently."""
+    first, *others = group.all_gather_json([[p, outline_of(sample)] for sample, p in claims])
+    for theirs in others:
+        for (problem, one), (of_other, other) in zip(first, theirs, strict=False):
+            if problem == of_other and not Outline(*one).is_like(Outline(*other)):
+                error: Any = ValueError(problem)
+                error.is_on_all_ranks = True
+                raise error
+
+
+def _is_capturing() -> bool:
+    return current_job().device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _forget_with_the_job(_: Group, cleanup: contextlib.ExitStack) -> None:
+    cleanup.callback(CLAIMS.clear)
+
+
+AT_INIT.append(_forget_with_the_job)
