@@ -5,7 +5,9 @@ import functools
 import multiprocessing
 import os
 import pickle
+import random
 import shutil
+import sys
 import tempfile
 import time
 import traceback
@@ -18,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 import gnnscatter as gs
+from gnnscatter.comm import check_claims
 
 # Processes forked from a server that has done the imports start in a fraction of a second.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -70,6 +73,17 @@ def counting_sweeps():
     return mock.patch.object(_run, "Program", wraps=_run.Program)
 
 
+def _forget_earlier_calls():
+    """PyG names each Sequential's code by a draw from `random`, and reuses code that has the name.
+
+    So after a second `random.seed(0)`, a Sequential would run the `forward` of an earlier one.
+    """
+    for name in [n for n in sys.modules if n.startswith("torch_geometric.nn.sequential_")]:
+        del sys.modules[name]
+    random.seed("which no test uses")
+    torch.manual_seed(0)
+
+
 def _serve(rank, pipe, emulated):
     torch.set_num_threads(1)
     os.environ["LOCAL_RANK"] = str(rank)
@@ -96,8 +110,10 @@ def _serve(rank, pipe, emulated):
                 store, patience = dist.FileStore(path, size), timedelta(seconds=120)
                 dist.init_process_group("gloo", None, patience, size, rank, store)
                 mesh = gs.init(**options)
-            torch.manual_seed(0)
+            _forget_earlier_calls()
             result = mesh and fn(mesh, *args)
+            if mesh and mesh._job.graph.connections.failure is None:
+                check_claims(wait=True)  # or a later test would fail for this one
             reply = pickle.dumps(
                 (True, result, mesh and mesh._job.graph.connections.failure is not None)
             )
