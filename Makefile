@@ -10,7 +10,7 @@ PYTEST := pytest -n 2 --dist loadfile
 ON_THE_CARD := activation_checkpoint attention bad_input calculator cases checkpoint comm \
 	dist_tensor distribute formulas functions gcn generated graph habits layers layers_batch_norm layers_dropout \
 	message models moe numbering odd_tensors ops points pyg_fused pyg_layers random_models \
-	rank_local reuse scripts sharded softmax torch_features traffic
+	rank_local reuse scripts sharded softmax steps torch_features traffic
 # These lean most on torch's internals, so other releases run their sweeps too.
 ON_INTERNALS := compat compile func
 # The emulator needs the pinned torch, a CPU build.

@@ -1,5 +1,6 @@
 """The gradient of a value that several ranks hold: whole on each of them, or a share on each."""
 
+from . import _steps  # noqa: F401 - it watches optimizers
 from ._convert import PLAIN, SHARE, WHOLE, Gradient, convert
 from ._once import check_equal, counted_once, shared_again
 from ._sums import (

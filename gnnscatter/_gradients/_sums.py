@@ -95,10 +95,10 @@ def is_sharded(parameter: Tensor) -> bool:
 
 def is_wrapped(parameter: Tensor) -> bool:
     """Whether a DataParallel of this job has it."""
-    return _sum_of(parameter) is not None
+    return sum_of(parameter) is not None
 
 
-def _sum_of(parameter: Tensor) -> GradientSum | None:
+def sum_of(parameter: Tensor) -> GradientSum | None:
     found = _sums[parameter]() if parameter in _sums else None
     return found if found is not None and found.job is current_job() else None
 
@@ -108,11 +108,12 @@ class GradientSum:
 
     Attributes:
         deferring: if set, each rank keeps its shares in `.grad`, for a later pass to sum.
+        has_new_sharded_gradients: whether a ShardedParameter has got one since the last step.
     """
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self.job, self.turn, self.parameters = current_job(), next(_turns), list(parameters)
-        self.deferring = False
+        self.deferring = self.has_new_sharded_gradients = False
         self._unsummed: Any = None  # while `.grad` holds shares, the hook that stops optimizers
         for parameter in self.parameters:
             _sums[parameter] = weakref.ref(self)
@@ -155,7 +156,7 @@ class _Refusal:
     def __call__(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         parameters = (p for group in optimizer.param_groups for p in group["params"])
         deferred = self._deferred()
-        if deferred and any(_sum_of(p) is deferred and p.grad is not None for p in parameters):
+        if deferred and any(sum_of(p) is deferred and p.grad is not None for p in parameters):
             raise RuntimeError(
                 "an optimizer needs summed gradients, but each rank still has its own share; make "
                 "the last backward before a step outside no_sync()"
@@ -188,6 +189,7 @@ class _HeldBack:
                 if parameter.grad is not None:  # `gs.comm.all_reduce` refuses to sum it again
                     vars(parameter.grad)["is_summed_gradient"] = True
             return
+        owner.has_new_sharded_gradients |= any(hasattr(p, "row_ids") for p in parameters)
         # Without `mean_loss` each replica has a loss of its own, and their mean is minimised.
         replicas = 1 if backward.loss_axes else job.data.size
         over_all = bool(local) or owner.has_shares
@@ -206,7 +208,7 @@ def _take(parameter: Tensor, grad: Tensor) -> bool:
     backward, job = this_backward(), current_job()
     if is_torchs(parameter, backward):
         return False
-    if (owner := _sum_of(parameter)) is None:
+    if (owner := sum_of(parameter)) is None:
         held = backward.at_end.get(_ADOPTED)
         if held is None or id(parameter) not in held.parameters:
             return False

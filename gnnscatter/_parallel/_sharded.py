@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import zlib
 from collections.abc import Iterable
@@ -14,8 +15,14 @@ from .._checks import check_count, check_index, check_range, check_tensor
 from .._compat import make_subclass
 from .._control import header, operation
 from .._gradients import is_sharded
-from .._job import current_job
+from .._job import AT_INIT, current_job
 from ..tensor import locals_in
+
+# torch puts a plain parameter in its place on the way to or from there.
+_ON_META = (
+    "a ShardedParameter must keep its row ids, but would lose them on the meta device; build it on "
+    "mesh.device, where it takes only this rank's share of the memory"
+)
 
 
 class ShardedParameter(nn.Parameter):
@@ -45,6 +52,8 @@ class ShardedParameter(nn.Parameter):
         cls, data: Tensor, row_ids: Tensor, num_rows: int, requires_grad: bool = True
     ) -> ShardedParameter:
         check_tensor("data", data)
+        if data.is_meta:
+            raise ValueError(_ON_META)
         num_rows = check_count("num_rows", num_rows)
         if check_index("row_ids", row_ids).dim() != 1 or row_ids.shape != data.shape[:1]:
             raise ValueError(
@@ -72,6 +81,11 @@ class ShardedParameter(nn.Parameter):
             )
         return super().copy_(source, non_blocking)
 
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        if (moved := super().to(*args, **kwargs)).is_meta:
+            raise ValueError(_ON_META)
+        return moved
+
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedParameter:
         return type(self)(self.detach().clone(), self.row_ids, self.num_rows, self.requires_grad)
 
@@ -80,6 +94,22 @@ class ShardedParameter(nn.Parameter):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardedParameter with {len(self)} of {self.num_rows} rows:\n{self.detach()!r}"
+
+
+def _refuse_replacing(module: nn.Module, name: str, new: Tensor) -> None:
+    if isinstance(getattr(module, name, None), ShardedParameter) and not is_sharded(new):
+        raise ValueError(
+            f"{name} is a ShardedParameter and must keep its row ids, but a plain parameter would "
+            "replace it; load without assign=True, or delete the attribute first"
+        )
+
+
+def _watch_modules(_: object, cleanup: contextlib.ExitStack) -> None:
+    hook = nn.modules.module.register_module_parameter_registration_hook(_refuse_replacing)
+    cleanup.enter_context(hook)
+
+
+AT_INIT.append(_watch_modules)
 
 
 @operation("clip_grad_norm_")

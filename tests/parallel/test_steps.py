@@ -1,0 +1,101 @@
+"""On plain rows, an optimizer may not move the ranks' copies of a parameter apart."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.testing import assert_close
+
+import gnnscatter as gs
+
+ROWS = 6
+
+
+def own_ids(mesh):
+    return torch.arange(ROWS)[mesh.graph_rank :: mesh.graph_size]
+
+
+def head_outside(mesh):
+    x = torch.randn(ROWS * mesh.size, 3).to(mesh.device)
+    body, head = nn.Linear(3, 3).to(mesh.device), nn.Linear(3, 1).to(mesh.device)
+    (want,) = torch.autograd.grad(head(body(x)).square().mean(), head.weight)
+    body, x = gs.DataParallel(body), x[mesh.rank :: mesh.size]
+    own = nn.Parameter(x.clone())  # which differs between the ranks, and so is no copy
+    optimizer = torch.optim.SGD([*body.parameters(), own, *head.parameters()], 1.0)
+    before = head.weight.detach().clone()
+    gs.mean_loss(head(body(own)).square()).backward()
+    with pytest.raises(ValueError, match=r"own share .* shape \[1, 3\]; wrap its module"):
+        optimizer.step()
+    for parameter in head.parameters():
+        parameter.grad = gs.comm.all_reduce(parameter.grad, "world")
+    optimizer.step()
+    assert_close(head.weight, before - want)
+
+
+@pytest.mark.parametrize("graph_parallel", [1, 2])
+def test_a_module_outside_data_parallel_is_refused_until_it_is_summed(pool, graph_parallel):
+    pool.run(head_outside, 2, graph_parallel=graph_parallel)
+
+
+def replaced(mesh):
+    model = gs.DataParallel(nn.Linear(3, 1).to(mesh.device))
+    model.load_state_dict(model.state_dict(), assign=True)
+    gs.mean_loss(model(torch.full((2, 3), 1.0 + mesh.rank, device=mesh.device))).backward()
+    with pytest.raises(ValueError, match="its own share"):
+        torch.optim.SGD(model.parameters(), 1.0).step()
+
+
+def test_a_parameter_that_was_replaced_after_wrapping_is_refused(pool):
+    pool.run(replaced, 2)
+
+
+class Table(nn.Module):
+    def __init__(self, mesh):
+        super().__init__()
+        rows = torch.randn(ROWS, 3)[own_ids(mesh)]
+        self.rows, self.head = gs.nn.ShardedParameter(rows, own_ids(mesh), ROWS), nn.Linear(3, 2)
+
+    def forward(self):
+        return self.head(self.rows).square()
+
+
+def train(mesh, clip, steps, zero=False):
+    model = gs.DataParallel(Table(mesh).to(mesh.device))
+    optimizers = [torch.optim.SGD([model.rows], 0.01)]
+    if zero:
+        optimizers += [ZeroRedundancyOptimizer(model.head.parameters(), torch.optim.SGD, lr=0.01)]
+    else:
+        optimizers += [torch.optim.SGD(model.head.parameters(), 0.01)]
+    for _ in range(steps):
+        model.zero_grad()
+        gs.mean_loss(model()).backward()
+        clip(model.parameters(), 0.01)
+        for optimizer in optimizers:
+            optimizer.step()
+    return model.head.weight.tolist()
+
+
+def clipping(mesh):
+    with pytest.raises(ValueError, match=r"use gs\.nn\.clip_grad_norm_"):
+        train(mesh, nn.utils.clip_grad_norm_, 1 if mesh.device.type == "cpu" else 128)
+    return [train(mesh, gs.nn.clip_grad_norm_, 3, zero) for zero in (False, True)]
+
+
+def test_torchs_clipping_is_refused_beside_a_sharded_parameter(pool):
+    first, second = pool.run(clipping, 2)
+    assert first == second
+
+
+def losing_the_ids(mesh):
+    table = Table(mesh)
+    with pytest.raises(RuntimeError, match="load without assign=True"):
+        table.load_state_dict(table.state_dict(), assign=True)
+    with pytest.raises(ValueError, match="meta device"):
+        table.to("meta")
+    with pytest.raises(ValueError, match="meta device"):
+        gs.nn.ShardedParameter(torch.empty(1, 3, device="meta"), torch.tensor([0]), 1)
+    assert table.rows.row_ids.tolist() == own_ids(mesh).tolist()
+
+
+def test_a_sharded_parameter_never_turns_into_a_plain_one(pool):
+    pool.run(losing_the_ids, 2)
