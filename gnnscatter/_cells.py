@@ -14,9 +14,12 @@ import pickle
 import sys
 from collections.abc import Iterator
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
+import torch
+
+from ._generators import numpy_is_seeded, streams, torch_is_seeded
 
 
 def _has_main_script() -> bool:
@@ -27,6 +30,38 @@ def _has_main_script() -> bool:
     if spec := getattr(main, "__spec__", None):
         return spec.name.rpartition(".")[2] != "__main__"  # it never runs a package's again
     return os.path.isfile(getattr(main, "__file__", None) or "")
+
+
+class Settings(NamedTuple):
+    """What a script's top level would set again in each rank, and a notebook's cells cannot."""
+
+    dtype: torch.dtype
+    generators: dict[str, Any]  # their states; none if the notebook has given no seed
+
+    @classmethod
+    def of_notebook(cls) -> "Settings | None":
+        if _has_main_script():
+            return None
+        is_seeded = torch_is_seeded() or numpy_is_seeded()
+        return cls(torch.get_default_dtype(), generator_states() if is_seeded else {})
+
+
+def generator_states(device: torch.device | None = None) -> dict[str, Any]:
+    return {name: stream.get() for name, stream in _streams(device).items()}
+
+
+def set_generators(states: dict[str, Any], device: torch.device | None = None) -> None:
+    for name, stream in _streams(device).items() if states else ():
+        if name in states:
+            stream.set(states[name])
+
+
+def _streams(device: torch.device | None) -> dict[str, Any]:
+    """Those of a rank with that device, or else the notebook's own."""
+    if device is None and torch.cuda.is_available():
+        torch.cuda.init()  # which makes the generators
+        device = torch.device("cuda", 0)
+    return streams({}, device or torch.device("cpu"))
 
 
 class _CellPickler(cloudpickle.Pickler):
@@ -74,7 +109,14 @@ def unpack(packed: bytes) -> Any:
     notebook's own class with copies that no longer see the notebook's globals.
     """
     unpickler = pickle.Unpickler(io.BytesIO(packed))
-    value = unpickler.load()
+    try:
+        value = unpickler.load()
+    except AttributeError as error:
+        error.add_note(
+            "A rank must find this by its name. Define it at a script's top level, or in a "
+            "notebook inside the function, as a wrapper such as functools.cache is not copied."
+        )
+        raise
     names, sources = unpickler.load()
     vars(sys.modules["__main__"]).update(names)
     linecache.cache.update(sources)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+_CHOSEN_SEEDS = 1 << 32  # torch starts from a random seed of 64 bits
+
 
 class _Stream(NamedTuple):
     get: Callable[[], Any]  # as lists and numbers
@@ -30,6 +32,15 @@ def streams(generators: dict[str, torch.Generator], device: torch.device) -> dic
             np.random.seed,
         ),
     }
+
+
+def torch_is_seeded() -> bool:
+    return torch.initial_seed() < _CHOSEN_SEEDS
+
+
+def numpy_is_seeded() -> bool:
+    """`np.random.seed` drops the sequence that the generator was made from."""
+    return np.random.get_bit_generator().seed_seq is None  # type: ignore[attr-defined]
 
 
 def _of_torch(generator: torch.Generator) -> _Stream:

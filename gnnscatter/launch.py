@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ._cells import pack, unpack, without_false_script
+from ._cells import Settings, generator_states, pack, set_generators, unpack, without_false_script
 from ._control import RunningClock, reserve_descriptors
 from ._launchers import has_torchs_variables, launched_task
 from .errors import RankFailure
@@ -46,8 +46,9 @@ def spawn(
 
     Not collective: call it from one process, in a script under `if __name__ == "__main__":`. `fn`,
     `args` and the results must be picklable. From a notebook, each rank gets a copy of the
-    functions, classes and globals that they use. The ranks share the cores, unless OMP_NUM_THREADS
-    is set.
+    functions, classes and globals that they use, and its default dtype. If it has seeded torch or
+    NumPy, they go on with its generators, and it then with the first rank's. The ranks share the
+    cores, unless OMP_NUM_THREADS is set.
 
     If a rank raises, the others are ended and its exception is raised here with its traceback. No
     rank outlives this call, or this process.
@@ -63,7 +64,7 @@ def spawn(
         raise ValueError(f"nprocs must be a positive integer, but is {nprocs!r}")
     if deadline is not None and not (isinstance(deadline, int | float) and deadline > 0):
         raise ValueError(f"deadline must be a positive number of seconds, but is {deadline!r}")
-    job = pack((fn, args, bind, init_options))
+    job = pack((fn, args, bind, init_options, Settings.of_notebook()))
     reserve_descriptors(nprocs)
     clock = RunningClock()
     ends_at = clock() + (math.inf if deadline is None else deadline)
@@ -97,7 +98,8 @@ def spawn(
             process.kill()
             process.join()
         del store
-    return results
+    set_generators(results[0][1])
+    return [result for result, _ in results]
 
 
 def rank_and_size() -> tuple[int, int] | None:
@@ -180,13 +182,18 @@ def _run_rank(rank: int, size: int, pipe: Connection, port: int) -> None:
         torch.set_num_threads(max(len(usable_cores()[1]) // size, 1))
     try:
         pipe.send_bytes(b"")
-        fn, args, bind, options = unpack(pipe.recv_bytes())
+        fn, args, bind, options, notebook = unpack(pipe.recv_bytes())
         mesh = init(**options)
         if bind and mesh.device.type == "cpu" and sys.platform == "linux":
             share = _share_of_cores(sorted(usable_cores()[1], key=_place_of_core), rank, size)
             if len(share) >= torch.get_num_threads():
                 os.sched_setaffinity(0, share)
-        report = pickle.dumps((True, fn(mesh, *args)))
+        if notebook:
+            torch.set_default_dtype(notebook.dtype)
+            set_generators(notebook.generators, mesh.device)
+        result = fn(mesh, *args)
+        states = generator_states(mesh.device) if notebook and notebook.generators else {}
+        report = pickle.dumps((True, (result, states)))
     except BaseException as error:
         pipe.send_bytes(_pickled_error(error, rank))
         leave(linger=False)

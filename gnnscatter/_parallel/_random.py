@@ -12,11 +12,9 @@ import numpy as np
 import torch
 
 from .._control import Group
-from .._generators import streams
+from .._generators import numpy_is_seeded, streams, torch_is_seeded
 from .._job import AT_INIT, current_job
 from ..ops import random_seed
-
-_CHOSEN_SEEDS = 1 << 32  # torch starts from a random seed of 64 bits
 
 
 def generator_checksums(device: torch.device | None = None) -> list[int]:
@@ -63,10 +61,9 @@ def _join_unseeded(group: Group, _: contextlib.ExitStack) -> None:
     If it has seeded NumPy alone, that one stays. Python's does not tell whether it was seeded.
     """
     checksums = generator_checksums(group.device)
-    numpys = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if numpys.seed_seq is None:  # `np.random.seed` drops it
+    if numpy_is_seeded():
         checksums[-1] = 0
-    mine = torch.initial_seed() >= _CHOSEN_SEEDS, checksums
+    mine = not torch_is_seeded(), checksums
     unseeded, by_rank = zip(*group.all_gather_json(mine, patient=True), strict=True)
     if all(unseeded):
         take_first_ranks(group, list(by_rank), patient=True)

@@ -65,6 +65,22 @@ try:
 except TypeError as error:
     print(*error.__notes__)
 """,
+    """
+import random, numpy as np
+
+def draw(mesh=None):
+    return torch.rand(1).item(), np.random.rand(), random.random()
+
+def seed():
+    torch.manual_seed(3), np.random.seed(4), random.seed(5)
+
+torch.set_default_dtype(torch.float64)
+seed()
+first, second = draw(), draw()
+seed()
+assert gs.spawn(draw, 2, backend="torch") == [first] * 2
+assert draw() == second
+""",
 ]
 
 
