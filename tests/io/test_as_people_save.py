@@ -329,3 +329,11 @@ def test_decimal_settles_a_mark_before_three_digits(read, mark, other):
         read(edges, decimal=other)
     with pytest.raises(ValueError, match="decimal must be"):
         read(edges, decimal="point")
+
+
+@pytest.mark.parametrize("failed", ["#DIV/0!", "#VALUE!", "#NAME?", "#WERT!", "Err:502", "#####"])
+def test_a_failed_cell_is_no_class(read, failed):
+    nodes = f"id,label\n0,yes\n1,{failed}\n2,no\n"
+    with pytest.raises(ValueError, match="marks a node without one"):
+        read("0,1\n", nodes)
+    assert read("0,1\n", nodes, named={"unlabelled": [failed]}).y.tolist() == [1, -1, 0]

@@ -16,7 +16,10 @@ from ._fields import Fields, float_dtype, survives_rounding
 from ._node_columns import NodeColumns
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
-_PLACEHOLDER = re.compile(r"(?i)\?+|[-\N{EN DASH}\N{EM DASH}]+|-1|unknown|unlabell?ed|missing")
+_PLACEHOLDER = re.compile(
+    r"(?i)\?+|[-\N{EN DASH}\N{EM DASH}]+|-1|unknown|unlabell?ed|missing"
+    r"|#[\w/]+[!?]|#nv|#{2,}|err:\d+"  # a spreadsheet's failed cell
+)
 _NINES = re.compile(r"(-9|99)9*(\.9+)?")
 _REGION = "[A-Z]{2}|EMEA|APAC|APJ|LATAM|ASIA|EUR"
 _SEVERAL = re.compile(r"\s*[|;,]\s*")

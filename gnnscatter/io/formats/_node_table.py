@@ -137,7 +137,8 @@ class NodeTable:
     def _leave_out(self, names: list[str], cause: str = "hold no plain numbers") -> None:
         if names:
             warnings.warn(
-                f"{self.path}: the columns {names} {cause}, and are not read",
+                f"{self.path}: the columns {names} {cause}, and are not read; to read one, write "
+                "it like 1234.5 and name it in --feature-columns",
                 stacklevel=1,
             )
 
@@ -191,8 +192,9 @@ class NodeTable:
             if (abs(x) <= np.finfo(float_dtype()).max).all():
                 return x
         parts: list[Any] = []
+        fix = "fill it in as a plain number, or name the columns that are features"
         for column, name in features.items():
-            fields, fix = table[column], "fill it in, or name the columns that are features"
+            fields = table[column]
             if fields.dtype == object and any(isinstance(value, np.ndarray) for value in fields):
                 lengths = fields.map(lambda value: np.size(value) * isinstance(value, np.ndarray))
                 file.require(
@@ -205,7 +207,8 @@ class NodeTable:
                 parts.append(file.doubles(flat, name, fix).reshape(len(fields), -1))
                 continue
             if fields.dtype.kind not in "iufb":
-                fields = fields.astype(str).str.strip().str.lower().replace(_TRUTH)
+                fields = fields.astype(str).str.strip()
+                fields = fields.str.lower().map(_TRUTH).fillna(fields)
             parts.append(file.doubles(fields, name, fix))
         for column, name in features.items():
             file.check_no_thousands_points(table[column], name)
