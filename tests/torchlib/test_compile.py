@@ -33,7 +33,7 @@ class Compiler:
 
 def operations(mesh, backend, names):
     table = cases(mesh)
-    for name in names or table:
+    for name in list(table)[names] if isinstance(names, slice) else names:
         case, results = table[name], []
         factors = torch.randn_like(case.theirs(case.whole))
         own_factors = case.output_part(factors)
@@ -57,8 +57,9 @@ def operations(mesh, backend, names):
     ("backend", "names"),
     [
         ("aot_eager", ["scatter by a tensor", "all_gather", "all_to_all"]),
-        pytest.param("aot_eager", None, marks=slow),
-        pytest.param("inductor", None, marks=[slow, pytest.mark.timeout(900)]),
+        pytest.param("aot_eager", slice(None), marks=slow),
+        # In batches, since the pool takes a call that outlasts its deadline for a hang.
+        *(pytest.param("inductor", slice(at, None, 4), marks=slow) for at in range(4)),
     ],
 )
 def test_each_operation_compiles_whole(pool, backend, names):
