@@ -327,6 +327,8 @@ def test_decimal_settles_a_mark_before_three_digits(read, mark, other):
     assert data.y.tolist() == [3.125, 5.375]
     with pytest.raises(ValueError, match="thousands"):
         read(edges, decimal=other)
+    with pytest.raises(ValueError, match="thousands"):
+        read(f"{edges}1;2;2{mark}5\n", decimal=other)
     with pytest.raises(ValueError, match="decimal must be"):
         read(edges, decimal="point")
 

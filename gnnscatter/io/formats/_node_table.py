@@ -87,8 +87,7 @@ class NodeTable:
         texts = pd.Series(list(self._labels), self._label_lines, object)
         if self._separator in (";", "\t") and self._columns.classes is None:
             assert isinstance(self._file, Text)
-            grouping = self._separator == ";" or self._decimal == ","
-            self._file.check_points(texts.to_frame(), [0], [0] * grouping, [0])
+            self._file.check_points(texts.to_frame(), [0], [0] * (self._separator == ";"), [0])
         y, names = read_labels(self._file, texts, self._columns, self._separator != ",")
         return y[codes], names
 

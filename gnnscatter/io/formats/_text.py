@@ -139,12 +139,12 @@ class Text(Fields):
             if complete:
                 self._check_complete(table, block, first, separator)
             # Semicolons come from countries where a point groups thousands.
-            grouping = separator == ";" or self.decimal == ","
-            doubted = [c for c in (used if grouping else ids) if table[c].dtype.kind != "i"]
+            doubted = [c for c in (used if separator == ";" else ids) if table[c].dtype.kind != "i"]
             tabbed = separator in ("\t", BLANKS) and "\t" in block
             if not self._decimal_point and (
                 (doubted and _THREE_DECIMALS.search(block))
                 or (tabbed and _ROUND_THOUSANDS.search(block))
+                or (self.decimal == "," and "." in block)
             ):
                 rows = _rows(block, first, separator, width, bool(words), marked)
                 texts = self._parse("".join(rows.values()), separator, width, list(rows), str)
@@ -183,6 +183,10 @@ class Text(Fields):
         grouped = {}
         for column in used:
             fields = table[column].str.strip()
+            if self.decimal == ",":
+                rule = "a number must have the decimal comma that you named, and no point"
+                fix = "save the file without thousands separators"
+                self.require(fields, ~fields.str.fullmatch(_PLAIN_DECIMAL), rule, fix)
             grouped[column] = fields.str.fullmatch(BY_POINTS)
             if (fields.str.fullmatch(_PLAIN_DECIMAL) & ~grouped[column]).any():
                 self._decimal_point = True
