@@ -19,8 +19,6 @@ from ._compat import at_end_of_backward, current_backward
 
 #: Called at the start of each pass that involves gnnscatter.
 AT_START: list[Callable[[], None]] = []
-#: Called with each such pass, when it has ended well.
-AT_END: list[Callable[[Backward], None]] = []
 
 
 class Backward:
@@ -58,8 +56,6 @@ class Backward:
             )
         for turn in sorted(self.at_end):
             self.at_end[turn].finish(self)
-        for end in AT_END:
-            end(self)
 
 
 class _Running:

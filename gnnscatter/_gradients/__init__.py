@@ -1,8 +1,8 @@
 """The gradient of a value that several ranks hold: whole on each of them, or a share on each."""
 
-from . import _steps  # noqa: F401 - it watches optimizers
 from ._convert import PLAIN, SHARE, WHOLE, Gradient, convert
 from ._once import check_equal, counted_once, shared_again
+from ._steps import note_shares
 from ._sums import (
     GradientSum,
     adopt_below,
@@ -28,6 +28,7 @@ __all__ = [
     "is_wrapped",
     "note_local_code",
     "note_running_wrapper",
+    "note_shares",
     "shared_again",
     "stop_searches_at",
     "summed_if_local",

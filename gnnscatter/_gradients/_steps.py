@@ -7,18 +7,18 @@ the ranks only if they all scale it alike.
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._backward import AT_END, Backward
 from .._control import Group, header, operation
 from .._job import AT_INIT, current_job, has_job
 from ..comm import Outline, check_claims, claim_equal, outline_of
-from ._sums import GradientSum, sum_of
+from ._sums import GradientSum, parameters_below, sum_of
 
 _OP = "optimizer.step"
 _SAMPLE = 64  # elements of each parameter and gradient
@@ -27,38 +27,52 @@ _SCALED_APART = (
     "a ShardedParameter, of which torch's clipping, GradScaler and L-BFGS see only this rank's "
     "rows; use gs.nn.clip_grad_norm_, bfloat16, and an optimizer that treats each entry alone"
 )
+# For each parameter that no DataParallel has: the axis over which it has got shares, or None once
+# an optimizer has found them summed.
+_loose = WeakIdKeyDictionary()
 
 
-class _Steps:
-    """Of one job."""
+def note_shares(value: Tensor, axis: str) -> None:
+    """Not collective. For what a rank-local loss is made of, whose backward deals out shares."""
+    if not torch.compiler.is_compiling() and current_job().groups[axis].size > 1:
+        for parameter in parameters_below([value.grad_fn]).values():
+            if sum_of(parameter) is None and _is_whole(parameter):
+                _loose.setdefault(parameter, axis)
 
-    def __init__(self) -> None:
-        self._hook: Any = None
-        self._holders: Group | None = None  # of the shares, if the last backward has dealt any
-        self._compared = WeakIdKeyDictionary()
 
-    def after_backward(self, backward: Backward) -> None:
-        if not has_job() or not backward.from_whole_loss:
-            return
-        job = current_job()
-        holders = job.world if backward.loss_axes - {"graph"} else job.graph
-        self._holders = holders if backward.shares and holders.size > 1 else None
-        if self._hook is None and job.world.size > 1:
-            self._hook = job.cleanup.enter_context(register_optimizer_step_pre_hook(self.check))
+def _before_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+    """With a closure, the gradients are there only when that has run."""
+    if torch.compiler.is_compiling():
+        return None
 
-    def check(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        """Collective in the two cases below."""
-        if torch.compiler.is_compiling() or not has_job():
-            return
-        loose: list[Tensor] = []
-        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-            if (owner := sum_of(parameter)) is not None:
-                if owner.has_new_sharded_gradients:
-                    _check_scaled_alike(owner)
-            elif self._holders and _is_whole(parameter) and parameter not in self._compared:
-                loose.append(parameter)
-        if self._holders and loose:
-            self._compared.update(dict.fromkeys(_check_summed(self._holders, loose)))
+    def checked(closure: Callable[[], Any]) -> Callable[[], Any]:
+        def run() -> Any:
+            loss = closure()
+            _check(optimizer)
+            return loss
+
+        return run
+
+    if callable(kwargs.get("closure")):
+        return args, kwargs | {"closure": checked(kwargs["closure"])}
+    if len(args) == 2 and callable(args[1]):
+        return (args[0], checked(args[1])), kwargs
+    _check(optimizer)
+    return None
+
+
+def _check(optimizer: Optimizer) -> None:
+    """Collective, if the optimizer has parameters of either kind."""
+    by_axis: dict[str, list[Tensor]] = {}
+    groups = optimizer.param_groups if has_job() else ()
+    for parameter in (p for group in groups for p in group["params"]):
+        if (owner := sum_of(parameter)) is not None:
+            if owner.has_new_sharded_gradients:
+                _check_scaled_alike(owner)
+        elif axis := _loose.get(parameter):
+            by_axis.setdefault(axis, []).append(parameter)
+    for axis, parameters in by_axis.items():
+        _check_summed(current_job().groups[axis], parameters)
 
 
 def _is_whole(parameter: Tensor) -> bool:
@@ -78,14 +92,10 @@ def _check_scaled_alike(owner: GradientSum) -> None:
 
 
 @operation(_OP)
-def _check_summed(group: Group, parameters: list[Tensor]) -> list[Tensor]:
-    """Collective. Returns those that have had a gradient, and need not be looked at again.
-
-    One whose values differ between the ranks is each rank's own, and so is its gradient.
-    """
+def _check_summed(group: Group, parameters: list[Tensor]) -> None:
+    """Collective. One whose values differ between the ranks is each rank's own."""
     mine = [None if p.grad is None else [outline_of(p), outline_of(p.grad)] for p in parameters]
     group.check_collective(header(_OP, without_data_parallel=True))
-    seen = []
     for parameter, *found in zip(parameters, *group.all_gather_json(mine), strict=False):
         if known := [[Outline(*each) for each in pair] for pair in found if pair]:
             are_equal = [all(map(first.is_like, rest)) for first, *rest in zip(*known, strict=True)]
@@ -98,13 +108,14 @@ def _check_summed(group: Group, parameters: list[Tensor]) -> list[Tensor]:
                 )
                 error.is_on_all_ranks = True
                 raise error
-            seen.append(parameter)
-    return seen
+            _loose[parameter] = None
+        else:
+            del _loose[parameter]  # it has had no gradient yet
 
 
 def _watch_steps(_: Group, cleanup: contextlib.ExitStack) -> None:
-    AT_END.append(note := _Steps().after_backward)
-    cleanup.callback(AT_END.remove, note)
+    cleanup.enter_context(register_optimizer_step_pre_hook(_before_step))
+    cleanup.callback(_loose.clear)
 
 
 AT_INIT.append(_watch_steps)

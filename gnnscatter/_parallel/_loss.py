@@ -9,7 +9,7 @@ from torch import Tensor
 from .._backward import this_backward
 from .._checks import check_choice, check_tensor
 from .._control import header, operation
-from .._gradients import check_equal, counted_once
+from .._gradients import check_equal, counted_once, note_shares
 from .._job import current_job
 from .._level import in_model_code, level
 from .._torchlib import AXES, Call, Collective, checking
@@ -141,6 +141,7 @@ def mean_loss(losses: Tensor) -> Tensor:
         local = as_shares(losses)
         if local.dim() == 0 and job.graph.size > 1:
             check_equal(_CALL, local.detach(), "graph", _REDUCED)
+    note_shares(local, "world")
     return rank_local_whole(_mean(_CALL, local, 0)[0], "world", True)
 
 
@@ -177,4 +178,5 @@ def count_once(value: Tensor, axis: str = "graph") -> Tensor:
     value = as_shares(check_tensor("value", value, dual=True))
     if job.world.size == 1 or not value.is_floating_point():
         return value
+    note_shares(value, axis)
     return rank_local_whole(counted_once(Call("count_once", axis), value), axis, True)

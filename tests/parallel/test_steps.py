@@ -26,6 +26,10 @@ def head_outside(mesh):
     gs.mean_loss(head(body(own)).square()).backward()
     with pytest.raises(ValueError, match=r"own share .* shape \[1, 3\]; wrap its module"):
         optimizer.step()
+    if mesh.rank == 0:  # a model that has nothing to do with the others
+        probe = nn.Linear(2, 1)
+        probe(torch.ones(2)).sum().backward()
+        torch.optim.SGD(probe.parameters(), 1.0).step()
     for parameter in head.parameters():
         parameter.grad = gs.comm.all_reduce(parameter.grad, "world")
     optimizer.step()
@@ -40,9 +44,14 @@ def test_a_module_outside_data_parallel_is_refused_until_it_is_summed(pool, grap
 def replaced(mesh):
     model = gs.DataParallel(nn.Linear(3, 1).to(mesh.device))
     model.load_state_dict(model.state_dict(), assign=True)
-    gs.mean_loss(model(torch.full((2, 3), 1.0 + mesh.rank, device=mesh.device))).backward()
-    with pytest.raises(ValueError, match="its own share"):
-        torch.optim.SGD(model.parameters(), 1.0).step()
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+
+    def closure():
+        gs.mean_loss(model(torch.full((2, 3), 1.0 + mesh.rank, device=mesh.device))).backward()
+
+    for step in lambda: optimizer.step(closure), lambda: optimizer.step(closure=closure):
+        with pytest.raises(ValueError, match="its own share"):
+            step()
 
 
 def test_a_parameter_that_was_replaced_after_wrapping_is_refused(pool):
@@ -63,7 +72,10 @@ def train(mesh, clip, steps, zero=False):
     model = gs.DataParallel(Table(mesh).to(mesh.device))
     optimizers = [torch.optim.SGD([model.rows], 0.01)]
     if zero:
-        optimizers += [ZeroRedundancyOptimizer(model.head.parameters(), torch.optim.SGD, lr=0.01)]
+        unused = nn.Parameter(torch.ones(1, device=mesh.device))
+        optimizers += [
+            ZeroRedundancyOptimizer([*model.head.parameters(), unused], torch.optim.SGD, lr=0.01)
+        ]
     else:
         optimizers += [torch.optim.SGD(model.head.parameters(), 0.01)]
     for _ in range(steps):
