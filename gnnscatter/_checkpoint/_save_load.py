@@ -21,7 +21,7 @@ from torch import Tensor
 from .._compat import current_backward
 from .._control import Group, header, operation
 from .._job import current_job
-from ..comm import all_to_all
+from ..comm import all_to_all, check_claims
 from ..graph import checksum
 from ..partition import Partition
 from . import _dcp as dcp
@@ -62,6 +62,7 @@ def save(path: str | os.PathLike, state: dict[str, Any]) -> None:
     """
     job = current_job()
     world = job.world
+    check_claims(wait=True)
     spread = _spread_states(state, world)
     with world.checking():
         root, snapshot = Path(path), Snapshot(state, spread)

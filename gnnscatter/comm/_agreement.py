@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -19,15 +18,14 @@ class Outline(NamedTuple):
     elements: int = 0
     magnitude: float = 0.0
     weighted_sum: float = 0.0  # with weights that go by position
+    not_finite: float = 0.0  # how many; the sums leave them out
     tolerance: float = 0.0
 
     def is_like(self, other: Outline) -> bool:
         """To rounding."""
-        scale = self.magnitude if math.isfinite(self.magnitude) else 0
-        margin = max(self.tolerance, other.tolerance) * scale
-        return self.elements == other.elements and all(
-            a == b or abs(a - b) <= margin or (math.isnan(a) and math.isnan(b))
-            for a, b in zip(self[1:3], other[1:3], strict=True)
+        margin = max(self.tolerance, other.tolerance) * self.magnitude
+        return (self.elements, self.not_finite) == (other.elements, other.not_finite) and not any(
+            abs(a - b) > margin for a, b in zip(self[1:3], other[1:3], strict=True)
         )
 
 
@@ -40,8 +38,10 @@ def outline_of(value: Tensor | None) -> Outline:
         tolerance = min(64 * torch.finfo(flat.dtype).eps, 0.01)
         flat = (flat.real + flat.imag if flat.is_complex() else flat).double()
         weights = torch.arange(len(flat), device=flat.device).cos()
-        magnitude, weighted = torch.stack([flat.abs().sum(), (flat * weights).sum()]).tolist()
-        return Outline(len(flat), magnitude, weighted, tolerance)
+        finite = flat.nan_to_num(0, 0, 0)
+        sums = finite.abs().sum(), (finite * weights).sum(), (finite != flat).sum().double()
+        magnitude, weighted, not_finite = torch.stack(sums).tolist()
+        return Outline(len(flat), magnitude, weighted, not_finite, tolerance)
 
 
 def is_equal_on_ranks(

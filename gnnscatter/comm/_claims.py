@@ -5,6 +5,8 @@ keeps a sample of its tensor, and the claims are compared where that costs littl
 """
 
 import contextlib
+import itertools
+import math
 import zlib
 from typing import Any, NamedTuple
 
@@ -36,9 +38,13 @@ def claim_equal(x: Tensor, problem: str, elements: int = 1024) -> None:
         return
     with without_torch_function():
         x = x.detach()
-        if x.numel() > elements:  # whole rows first, since flattening may copy
-            x = x[:: x.numel() // elements].flatten()
-            x = x[:: max(len(x) // elements, 1)]
+        if (count := x.numel()) > elements:
+            steps = itertools.count(count // elements)
+            step = next(n for n in steps if math.gcd(n, count) == 1)  # so it meets every column
+            if x.is_contiguous():
+                x = x.view(-1)[::step]
+            else:
+                x = x.take(torch.arange(0, count, step, device=x.device))
         dtype = x.dtype if x.is_floating_point() or x.is_complex() else torch.float64
         sample = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
         CLAIMS.append(Claim(sample.view(-1), problem))
@@ -57,8 +63,10 @@ def check_claims(wait: bool = False) -> None:
         claims = [Claim(sample.cpu(), problem) for sample, problem in CLAIMS]
         CLAIMS.clear()
         digest = 0
-        for sample, _ in claims:
-            digest = zlib.crc32(sample.view(torch.uint8).numpy().data, digest)
+        for sample, problem in claims:
+            digest = zlib.crc32(
+                problem.encode() + sample.view(torch.uint8).numpy().tobytes(), digest
+            )
     both = (digest & _MASK) << _BITS | ~digest & _MASK
     group.check_collective(header("comparing plain tensors"), flags=both)
     if group.flags != both:
@@ -75,9 +83,9 @@ def _compare(group: Group, claims: list[Claim]) -> None:
     """Collective. The bits differ, but hosts of different kinds may round differently."""
     first, *others = group.all_gather_json([[p, outline_of(sample)] for sample, p in claims])
     for theirs in others:
-        for (problem, one), (of_other, other) in zip(first, theirs, strict=False):
-            if problem == of_other and not Outline(*one).is_like(Outline(*other)):
-                error: Any = ValueError(problem)
+        for one, other in itertools.zip_longest(first, theirs, fillvalue=("", ())):
+            if one[0] != other[0] or not Outline(*one[1]).is_like(Outline(*other[1])):
+                error: Any = ValueError(one[0] or other[0])
                 error.is_on_all_ranks = True
                 raise error
 

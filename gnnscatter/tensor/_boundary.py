@@ -159,8 +159,9 @@ def _across(rule: Callable, args: tuple, kwargs: dict, written: Any, inner: Grad
         else:
             with without_modes(level.call):
                 results = rule(*args, **kwargs)
-    except BaseException:
-        CLAIMS.clear()  # a rank with bad input has made others
+    except Exception as error:
+        if getattr(error, "is_on_all_ranks", False):
+            CLAIMS.clear()  # the rank with the bad input has made fewer
         raise
     finally:
         level.inside_rule, level.first_node = False, math.inf

@@ -98,8 +98,9 @@ class DistTensor(Tensor):
     def from_global(
         cls, tensor: Tensor, partition: Partition | None = None, dim: int = 0
     ) -> DistTensor:
-        """Copy this rank's rows of `tensor`, which all ranks hold, to its device. Not collective.
+        """Copy this rank's rows of `tensor`, which all ranks hold, to its device.
 
+        Collective over the graph group, since the ranks later compare samples of their tensors.
         The default partition is even. With a graph's, the rows are those of `graph.shard`.
         """
         return _by_rule("from_global", tensor, partition, dim)

@@ -179,10 +179,23 @@ def equal_at_first(mesh):
         for read in reads + [torch.sum] * (mesh.device.type == "cpu"):
             with pytest.raises(ValueError, match=r"shape \[\d+, 5\] in .* differs between them"):
                 read(step(ones + mesh.rank))
-    with pytest.raises(ValueError, match="differs between them"):
-        for _ in range(256):  # with no result ever read
-            data.x * (ones + mesh.rank)
-    exact((data.x * ones).full(), whole.x)
+    wide, mask = ones.new_zeros(NODES, 1024), ones.new_tensor([-torch.inf, mesh.rank, 2, 3, 4])
+    wide[1:, 5:] = mesh.rank
+    for step in (
+        lambda: data.x + mask,
+        lambda: torch.bucketize(data.x, torch.arange(2.0 + mesh.rank, device=mesh.device)),
+        lambda: gs.DistTensor.from_global(wide).full(),
+        lambda: gs.DistTensor.from_global(wide.T).full(),
+        lambda: [data.x * (ones + mesh.rank) for _ in range(256)],  # with no result ever read
+        lambda: [gs.DistTensor.from_global(ones + mesh.rank) for _ in range(256)],
+    ):
+        with pytest.raises(ValueError, match="differs between them"):
+            step()
+    means, scaled = data.x.mean(0), data.x * ones
+    if mesh.rank == 0:  # an error of its own leaves the ranks in step
+        with pytest.raises(RuntimeError):
+            means.item()
+    exact(scaled.full(), whole.x)
 
 
 def test_a_plain_operand_that_comes_to_differ_is_refused(pool):
