@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._control import Group, header, operation
 from .._job import AT_INIT, current_job, has_job
 from ..comm import Outline, check_claims, claim_equal, outline_of
-from ._sums import GradientSum, parameters_below, sum_of
+from ._sums import GradientSum, is_wrapped, parameters_below, sum_of
 
 _OP = "optimizer.step"
 _SAMPLE = 64  # elements of each parameter and gradient
@@ -36,7 +36,7 @@ def note_shares(value: Tensor, axis: str) -> None:
     """Not collective. For what a rank-local loss is made of, whose backward deals out shares."""
     if not torch.compiler.is_compiling() and current_job().groups[axis].size > 1:
         for parameter in parameters_below([value.grad_fn]).values():
-            if sum_of(parameter) is None and _is_whole(parameter):
+            if not is_wrapped(parameter) and _is_whole(parameter):
                 _loose.setdefault(parameter, axis)
 
 

@@ -15,7 +15,7 @@ from .._gradients import PLAIN, WHOLE, convert
 from .._job import current_job, has_job
 from .._level import in_model_code, level
 from .._plan import Plan, ids_of, numbered
-from ..comm import check_claims, check_claims_if_many
+from ..comm import check_claims
 from ..partition import Numbering, Partition, numbering_of, order_of, with_numbering
 from ..tensor import (
     DistTensor,
@@ -59,7 +59,6 @@ def _from_global(tensor: Tensor, partition: Partition | None, dim: int) -> DistT
     result = run_rule(own, (tensor,), {})
     if must_be_equal(tensor) and not level.inside_rule:
         claim_operand(tensor, "DistTensor.from_global")
-        check_claims_if_many()
     result.order = "ids"
     return result
 

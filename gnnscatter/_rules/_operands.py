@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._job import current_job, has_job
 from .._level import level
-from ..comm import check_claims, check_claims_if_many
+from ..comm import check_claims
 from ..tensor import claim_operand, must_be_equal
 from ._table import functions, name_of
 
@@ -36,7 +36,6 @@ def check_plain_operands(func: Any, operands: list[Tensor], written: Any) -> Non
         known = _compared.setdefault(current_job().graph, set())
         if kind in known or len(known) >= _MOST_KINDS:
             claim_operand(x, kind[0])
-            check_claims_if_many()
         else:
             claim_operand(x, kind[0], _FIRST_SAMPLE)
             check_claims(wait=True)

@@ -11,7 +11,6 @@ from ._agreement import outline_of as outline_of
 from ._agreement import refuse_full_gradients as refuse_full_gradients
 from ._claims import CLAIMS as CLAIMS
 from ._claims import check_claims as check_claims
-from ._claims import check_claims_if_many as check_claims_if_many
 from ._claims import claim_equal as claim_equal
 from ._collective_ops import all_reduce_op as all_reduce_op
 from ._collective_ops import sum_in_place as sum_in_place

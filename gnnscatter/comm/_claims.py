@@ -33,7 +33,7 @@ CLAIMS: list[Claim] = []
 
 
 def claim_equal(x: Tensor, problem: str, elements: int = 1024) -> None:
-    """Not collective, but all ranks of the graph group make the same claims."""
+    """Collective over the graph group, though it communicates only when the claims are many."""
     if current_job().graph.size == 1 or _is_capturing():
         return
     with without_torch_function():
@@ -48,6 +48,8 @@ def claim_equal(x: Tensor, problem: str, elements: int = 1024) -> None:
         dtype = x.dtype if x.is_floating_point() or x.is_complex() else torch.float64
         sample = x.to(dtype, copy=True, memory_format=torch.contiguous_format)
         CLAIMS.append(Claim(sample.view(-1), problem))
+    if len(CLAIMS) >= _MOST_CLAIMS:
+        check_claims(wait=True)
 
 
 def check_claims(wait: bool = False) -> None:
@@ -56,7 +58,7 @@ def check_claims(wait: bool = False) -> None:
     Unless the host may `wait`, the claims of a job on GPUs are left until there are many.
     """
     group = current_job().graph
-    is_due = wait or group.device.type == "cpu" or len(CLAIMS) >= _MOST_CLAIMS
+    is_due = wait or group.device.type == "cpu"
     if not CLAIMS or not is_due or _is_capturing():
         return
     with without_torch_function():
@@ -71,12 +73,6 @@ def check_claims(wait: bool = False) -> None:
     group.check_collective(header("comparing plain tensors"), flags=both)
     if group.flags != both:
         _compare(group, claims)
-
-
-def check_claims_if_many() -> None:
-    """Collective over the graph group, if so."""
-    if len(CLAIMS) >= _MOST_CLAIMS:
-        check_claims()
 
 
 def _compare(group: Group, claims: list[Claim]) -> None:

@@ -15,7 +15,6 @@ from .._compat import opaque, skip_frame, without_torch_function
 from .._gradients import note_running_wrapper
 from .._level import in_model_code
 from .._torchlib import checking
-from ..comm import check_claims_if_many
 from ..graph import DistGraph, check_graph, graph_between, topology_of
 from ..partition import Partition, order_of
 from ..tensor import (
@@ -236,7 +235,6 @@ def rows_for(name: str, x: Any, layout: Layout, axis: int) -> Any:
             check_numbering(name, x, layout)
     if must_be_equal(x):
         claim_operand(x, f"the argument {name}")
-        check_claims_if_many()
     return rows_of(x, layout, axis)
 
 

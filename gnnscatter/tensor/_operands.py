@@ -25,7 +25,7 @@ def must_be_equal(x: Tensor) -> bool:
 
 
 def claim_operand(x: Tensor, where: str, elements: int = 1024) -> None:
-    """Not collective. For one that `must_be_equal`."""
+    """Collective over the graph group. For one that `must_be_equal`."""
     problem = (
         "a plain tensor that meets a DistTensor must be equal on all ranks, but the one of the "
         f"shape {list(x.shape)} in {where} differs between them; draw it from the same seed on all "
