@@ -15,12 +15,14 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._compat import opaque
 from .._control import Group, header, operation
 from .._job import AT_INIT, current_job, has_job
 from ..comm import Outline, check_claims, claim_equal, outline_of
 from ._sums import GradientSum, is_wrapped, parameters_below, sum_of
 
 _OP = "optimizer.step"
+_NOTED = "gnnscatter noted"
 _SAMPLE = 64  # elements of each parameter and gradient
 _SCALED_APART = (
     "the parameters that all ranks hold must stay equal, but they or their gradients differ beside "
@@ -33,17 +35,22 @@ _loose = WeakIdKeyDictionary()
 
 
 def note_shares(value: Tensor, axis: str) -> None:
-    """Not collective. For what a rank-local loss is made of, whose backward deals out shares."""
-    if not torch.compiler.is_compiling() and current_job().groups[axis].size > 1:
-        for parameter in parameters_below([value.grad_fn]).values():
+    """Not collective. For a rank-local loss or its entries, whose backward deals out shares.
+
+    Compiled code has no history to search yet. So the loss is noted again as its backward begins.
+    """
+    if torch.compiler.is_compiling() or current_job().groups[axis].size == 1:
+        return
+    if (node := value.grad_fn) is not None:
+        for parameter in parameters_below([node], _NOTED).values():
             if not is_wrapped(parameter) and _is_whole(parameter):
                 _loose.setdefault(parameter, axis)
+        node.metadata[_NOTED] = True
 
 
+@opaque
 def _before_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
     """With a closure, the gradients are there only when that has run."""
-    if torch.compiler.is_compiling():
-        return None
 
     def checked(closure: Callable[[], Any]) -> Callable[[], Any]:
         def run() -> Any:
@@ -61,12 +68,18 @@ def _before_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple
     return None
 
 
+@opaque
 def _check(optimizer: Optimizer) -> None:
     """Collective, if the optimizer has parameters of either kind."""
     by_axis: dict[str, list[Tensor]] = {}
     groups = optimizer.param_groups if has_job() else ()
     for parameter in (p for group in groups for p in group["params"]):
         if (owner := sum_of(parameter)) is not None:
+            if owner.is_unsummed and parameter.grad is not None:
+                raise RuntimeError(
+                    "an optimizer needs summed gradients, but each rank still has its own share; "
+                    "make the last backward before a step outside no_sync()"
+                )
             if owner.has_new_sharded_gradients:
                 _check_scaled_alike(owner)
         elif axis := _loose.get(parameter):

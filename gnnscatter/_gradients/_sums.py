@@ -12,11 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._backward import Backward, this_backward
-from .._compat import not_compiled, without_torch_function
+from .._compat import without_torch_function
 from .._control import Group, header, operation
 from .._job import current_job
 from .._torchlib import Call
@@ -108,13 +107,13 @@ class GradientSum:
 
     Attributes:
         deferring: if set, each rank keeps its shares in `.grad`, for a later pass to sum.
+        is_unsummed: whether `.grad` holds such shares.
         has_new_sharded_gradients: whether a ShardedParameter has got one since the last step.
     """
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self.job, self.turn, self.parameters = current_job(), next(_turns), list(parameters)
-        self.deferring = self.has_new_sharded_gradients = False
-        self._unsummed: Any = None  # while `.grad` holds shares, the hook that stops optimizers
+        self.deferring = self.is_unsummed = self.has_new_sharded_gradients = False
         for parameter in self.parameters:
             _sums[parameter] = weakref.ref(self)
             watch(parameter)
@@ -123,19 +122,16 @@ class GradientSum:
         """Collective over all ranks, unless it is deferring. The shares add up over all holders."""
         job = self.job
         holders = [job.data if is_sharded(p) else job.world for p in self.parameters]
-        if self.deferring and self._unsummed is None:
+        if self.deferring and not self.is_unsummed:
             for parameter, group in zip(self.parameters, holders, strict=True):
                 if parameter.grad is not None:
                     parameter.grad.div_(group.size)
-            self._unsummed = register_optimizer_step_pre_hook(_Refusal(self))
-            job.cleanup.callback(self._unsummed.remove)
-        if not self.deferring and self._unsummed is not None:
+        if not self.deferring and self.is_unsummed:
             for place, parameter in enumerate(self.parameters):
                 if (earlier := _rows_of(parameter.grad)) is not None:
                     shares[place] = earlier if shares[place] is None else earlier + shares[place]
                     parameter.grad = None
-            self._unsummed.remove()
-            self._unsummed = None
+        self.is_unsummed = self.deferring
         if self.deferring:
             _add(self.parameters, shares)
         else:
@@ -143,24 +139,7 @@ class GradientSum:
 
     @property
     def has_shares(self) -> bool:
-        return self.deferring or self._unsummed is not None
-
-
-class _Refusal:
-    """Before any optimizer's step, while a GradientSum has deferred."""
-
-    def __init__(self, deferred: GradientSum) -> None:
-        self._deferred = weakref.ref(deferred)
-
-    @not_compiled
-    def __call__(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
-        deferred = self._deferred()
-        if deferred and any(sum_of(p) is deferred and p.grad is not None for p in parameters):
-            raise RuntimeError(
-                "an optimizer needs summed gradients, but each rank still has its own share; make "
-                "the last backward before a step outside no_sync()"
-            )
+        return self.deferring or self.is_unsummed
 
 
 class _HeldBack:
@@ -288,19 +267,22 @@ def stop_searches_at(node: Any) -> None:
     node.metadata[_BOUNDARY] = True
 
 
-def parameters_below(tops: list[Any]) -> dict[int, Tensor]:
-    """By id, the whole ones that plain code has used on its way to these nodes of autograd's."""
-    return {id(x): x for x in _leaves_below(tops) if isinstance(x, nn.Parameter)}
+def parameters_below(tops: list[Any], mark: str = _BOUNDARY) -> dict[int, Tensor]:
+    """By id, the whole ones that plain code has used on its way to these nodes of autograd's.
+
+    The search also stops at nodes that have `mark` in their metadata.
+    """
+    return {id(x): x for x in _leaves_below(tops, mark) if isinstance(x, nn.Parameter)}
 
 
-def _leaves_below(tops: list[Any]) -> list[Tensor]:
+def _leaves_below(tops: list[Any], mark: str = _BOUNDARY) -> list[Tensor]:
     nodes, found = list(dict.fromkeys(tops)), list[Tensor]()
     seen = set(nodes)
     for node in nodes:
         leaf = getattr(node, "variable", None)
         if leaf is not None and not is_sharded(leaf):
             found.append(leaf)
-        if node is not None and _BOUNDARY not in node.metadata:
+        if node is not None and _BOUNDARY not in node.metadata and mark not in node.metadata:
             for below, _ in node.next_functions:
                 if below not in seen:
                     seen.add(below)

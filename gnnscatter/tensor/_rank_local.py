@@ -25,7 +25,7 @@ from .._compat import (
     weighted_l1_loss,
     without_subclasses,
 )
-from .._gradients import adopt_below, check_equal, counted_once, shared_again
+from .._gradients import adopt_below, check_equal, counted_once, note_shares, shared_again
 from .._job import AT_INIT, current_job
 from .._torchlib import Call
 from ._tensor import DistTensor, HeldByAll, RowShardedTensor, WholeTensor
@@ -231,8 +231,10 @@ def _differentiate(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if not (type(y).counted or nested):
             return _once(y, type(y).over, _LOCAL_ROOT, _ROOT)
         # Not a view: after `torch.func.vjp` has returned, that would have no history.
-        marks.callback(setattr, y, "__class__", type(y))
+        marks.callback(setattr, y, "__class__", kind := type(y))
         y.__class__ = Tensor  # type: ignore[assignment]
+        if func is not torch.autograd.grad and not nested:
+            note_shares(y, kind.over)
         return y
 
     def plain(x: Tensor) -> Any:

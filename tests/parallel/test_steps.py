@@ -41,6 +41,34 @@ def test_a_module_outside_data_parallel_is_refused_until_it_is_summed(pool, grap
     pool.run(head_outside, 2, graph_parallel=graph_parallel)
 
 
+def compiled(mesh):
+    def eager(function):
+        return function
+
+    def compiling(function):
+        return torch.compile(function, backend="aot_eager")
+
+    x = torch.randn(ROWS * mesh.size, 3).to(mesh.device)
+    for for_loss, for_step in (compiling, eager), (eager, compiling):
+        torch.compiler.reset()
+        head = nn.Linear(3, 1).to(mesh.device)
+        (want,) = torch.autograd.grad(head(x).square().mean(), head.weight)
+        before, optimizer = head.weight.detach().clone(), torch.optim.SGD(head.parameters(), 1.0)
+        loss = for_loss(lambda head, rows: gs.mean_loss(head(rows).square()))
+        step = for_step(optimizer.step)
+        loss(head, x[mesh.rank :: mesh.size]).backward()
+        with pytest.raises(ValueError, match=r"own share .* wrap its module"):
+            step()
+        for parameter in head.parameters():
+            parameter.grad = gs.comm.all_reduce(parameter.grad, "world")
+        step()
+        assert_close(head.weight, before - want)
+
+
+def test_it_is_refused_also_if_the_loss_or_the_step_is_compiled(pool):
+    pool.run(compiled, 2)
+
+
 def replaced(mesh):
     model = gs.DataParallel(nn.Linear(3, 1).to(mesh.device))
     model.load_state_dict(model.state_dict(), assign=True)
