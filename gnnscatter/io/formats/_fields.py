@@ -15,8 +15,8 @@ INT64 = 2**63 - 1
 MAX_ID_BYTES = 1024
 _GROUPED = r"[+-]?[1-9]\d{0,2},\d{3}"
 BY_POINTS = r"[+-]?[1-9]\d{0,2}\.\d{3}"
-# What a spreadsheet leaves of a long number, or of a failed cell.
-_SPOILED = r"[+-]?\d\.\d+[eE]\+\d+|#N/A|#[A-Z/0]+[!?]"
+FAILED_CELL = r"#N/A|#[A-Z/0]+[!?]"  # as a spreadsheet saves one
+_SPOILED = rf"[+-]?\d\.\d+[eE]\+\d+|{FAILED_CELL}"  # or what it leaves of a long number
 ENCODING_FIX = (
     'save the file as "CSV UTF-8", or name its encoding in encoding= or --encoding: utf-16 for '
     'Excel\'s "Unicode text", cp1252 for its western "CSV"'

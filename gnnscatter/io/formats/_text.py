@@ -19,7 +19,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from .._limits import check_expansion, check_memory
-from ._fields import BY_POINTS, ENCODING_FIX, Fields, clipped, decimal_fix
+from ._fields import BY_POINTS, ENCODING_FIX, FAILED_CELL, Fields, clipped, decimal_fix
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 COMMENTS = ("#", "%", "//")
@@ -27,8 +27,7 @@ BLANKS = r"\s+"
 MAX_LINE = 2**28
 _BLOCK = 2**22
 _MOST_EMPTY = 100_000  # lines above the first
-# A spreadsheet's failed cell, such as #N/A or #DIV/0!, begins no comment.
-_HASH = r"#(?!N/A|[A-Z/0]+[!?])"
+_HASH = rf"(?!{FAILED_CELL})#"  # #N/A or #DIV/0! begins no comment
 _COMMENT = re.compile(rf'"?({_HASH}|%|//)')
 _TRAILING = re.compile(rf"\s({_HASH}|%\s|//)")
 _AMONG_NAMES = re.compile(r"(?m)^ *+(#|%|//)(\s|$)")  # "#tag" is a name
