@@ -46,7 +46,10 @@ AT_INIT: list[Callable[[Group, contextlib.ExitStack], None]] = []
 
 def current_job() -> Job:
     if _current is None:
-        raise RuntimeError("there is no job: call gs.init() first, also for a single process")
+        raise RuntimeError(
+            "there is no job: call gs.init() first, also for a single process; to use a DistTensor "
+            "after gs.shutdown() or outside gs.spawn, take its .full() before"
+        )
     return _current
 
 

@@ -90,7 +90,7 @@ def spawn(
             processes.append(process)
             readers[reader] = rank
         timeout = init_options.get("timeout", 600.0)
-        results = _collect(readers, processes, job, clock, ends_at, timeout)
+        results = _collect(readers.copy(), processes, job, clock, ends_at, timeout)
         grace = START_SECONDS
     finally:
         for process in processes:
@@ -98,6 +98,11 @@ def spawn(
             process.kill()
             process.join()
         del store
+        last_words = [_receive(reader) for reader in readers] if grace else []
+        for reader in readers:
+            reader.close()
+    if failure := next(filter(None, last_words), None):  # in a rank's shutdown
+        raise failure[1]
     set_generators(results[0][1])
     return [result for result, _ in results]
 
@@ -137,10 +142,7 @@ def _collect(
                     reader.send_bytes(job)
                     continue
             del readers[reader]
-            outcome = None
-            with contextlib.suppress(EOFError, OSError), reader:
-                outcome = pickle.loads(reader.recv_bytes()) if reader.poll() else None
-            if outcome is None:
+            if (outcome := _receive(reader)) is None:
                 processes[rank].join(_GRACE_SECONDS)
                 code = processes[rank].exitcode or 0
                 how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"code {code}"
@@ -157,6 +159,13 @@ def _collect(
         late = ", ".join(f"rank {rank}" for rank in readers.values())
         raise RankFailure(f"{late} did not finish in time; raise spawn's deadline or timeout")
     return [results[rank] for rank in sorted(results)]
+
+
+def _receive(reader: Connection) -> tuple[bool, Any] | None:
+    """Whether a rank has succeeded, and its result or its error. None if it has sent nothing."""
+    with contextlib.suppress(EOFError, OSError):
+        return pickle.loads(reader.recv_bytes()) if reader.poll() else None
+    return None
 
 
 def _end_with_launcher() -> None:
@@ -193,13 +202,11 @@ def _run_rank(rank: int, size: int, pipe: Connection, port: int) -> None:
             set_generators(notebook.generators, mesh.device)
         result = fn(mesh, *args)
         states = generator_states(mesh.device) if notebook and notebook.generators else {}
-        report = pickle.dumps((True, (result, states)))
+        pipe.send_bytes(pickle.dumps((True, (result, states))))
+        shutdown()
     except BaseException as error:
         pipe.send_bytes(_pickled_error(error, rank))
         leave(linger=False)
-    else:
-        pipe.send_bytes(report)
-        shutdown()
 
 
 def _share_of_cores(cores: list[int], rank: int, size: int) -> list[int]:

@@ -7,6 +7,8 @@ import contextlib
 import math
 import os
 import socket
+import sys
+import traceback
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -193,7 +195,8 @@ def shutdown() -> None:
     """Leave the job and release what `init` made. Collective over all ranks.
 
     It waits for the other ranks, at most for the timeout, and not at all after a failure. An
-    adopted process group stays. Without a job it does nothing.
+    adopted process group stays. Without a job it does nothing. On a GPU it raises if one of the
+    last plain operands of DistTensors differed between the ranks.
     """
     leave(linger=True)
 
@@ -218,7 +221,12 @@ def profile() -> Profile:
 
 @atexit.register
 def _leave() -> None:
-    leave(linger=False)
+    try:
+        leave(linger=False)
+    except ValueError:  # Python would print it, and still report success
+        traceback.print_exc()
+        sys.stdout.flush()
+        os._exit(1)
 
 
 def leave(linger: bool) -> None:

@@ -223,6 +223,12 @@ class Group:
         orderly = orderly and self.connections.have_left(self.peers)
         return self._rounds.vote_while_leaving(self.name, orderly)
 
+    def compare_while_leaving(
+        self, value: Any, difference: Callable[[Any], str | None]
+    ) -> str | None:
+        """After `leave`. As `Rounds` has it: this waits until the others call it too, or end."""
+        return self._rounds.compare_while_leaving(self.name, value, difference)
+
     def close(self) -> None:
         """Not collective. Finish this rank's transfers, unless the job has failed.
 

@@ -68,6 +68,19 @@ class Rounds:
                 yes = connections.receive_while_leaving(source, topic) == bytes([True])
         return yes
 
+    def compare_while_leaving(
+        self, group: str, value: Any, difference: Callable[[Any], str | None]
+    ) -> str | None:
+        """A `difference` between any two ranks' JSON values. Ranks that only end are left out."""
+        connections, topic, found = self._connections, f"{group}.last", None
+        for target, source, _ in self._steps:
+            if target is not None:
+                connections.post(target, topic, json.dumps([found, value]).encode())
+            if source is not None and (message := connections.receive_while_leaving(source, topic)):
+                known, theirs = json.loads(message)
+                found = found or known or difference(theirs)
+        return found
+
     def _run(
         self,
         within: Round,

@@ -4,9 +4,9 @@ A comparison takes a round between the ranks, and makes the host wait for a GPU.
 keeps a sample of its tensor, and the claims are compared where that costs little.
 """
 
-import contextlib
 import itertools
 import math
+import sys
 import zlib
 from typing import Any, NamedTuple
 
@@ -55,7 +55,8 @@ def claim_equal(x: Tensor, problem: str, elements: int = 1024) -> None:
 def check_claims(wait: bool = False) -> None:
     """Collective over the graph group, if there are any. Raises ValueError for a false one.
 
-    Unless the host may `wait`, the claims of a job on GPUs are left until there are many.
+    Unless the host may `wait`, the claims of a job on GPUs are left until there are many, or
+    until the job ends.
     """
     group = current_job().graph
     is_due = wait or group.device.type == "cpu"
@@ -77,21 +78,45 @@ def check_claims(wait: bool = False) -> None:
 
 def _compare(group: Group, claims: list[Claim]) -> None:
     """Collective. The bits differ, but hosts of different kinds may round differently."""
-    first, *others = group.all_gather_json([[p, outline_of(sample)] for sample, p in claims])
+    first, *others = group.all_gather_json(_outlines(claims))
     for theirs in others:
-        for one, other in itertools.zip_longest(first, theirs, fillvalue=("", ())):
-            if one[0] != other[0] or not Outline(*one[1]).is_like(Outline(*other[1])):
-                error: Any = ValueError(one[0] or other[0])
-                error.is_on_all_ranks = True
-                raise error
+        if problem := _difference(first, theirs):
+            error: Any = ValueError(problem)
+            error.is_on_all_ranks = True
+            raise error
+
+
+def _outlines(claims: list[Claim]) -> list[Any]:
+    return [[problem, outline_of(sample)] for sample, problem in claims]
+
+
+def _difference(mine: list[Any], theirs: list[Any]) -> str | None:
+    """The problem of the first claim whose `_outlines` differ."""
+    for one, other in itertools.zip_longest(mine, theirs, fillvalue=("", ())):
+        if one[0] != other[0] or not Outline(*one[1]).is_like(Outline(*other[1])):
+            return one[0] or other[0]
+    return None
 
 
 def _is_capturing() -> bool:
     return current_job().device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def _forget_with_the_job(_: Group, cleanup: contextlib.ExitStack) -> None:
-    cleanup.callback(CLAIMS.clear)
+def _compare_the_last(group: Group) -> None:
+    """As the job ends. On a GPU, whole values may have been read since these claims were made.
+
+    This is no checked call, so a rank that leaves too early is still named as such by the others.
+    """
+    claims = CLAIMS.copy()
+    CLAIMS.clear()
+    is_failing = group.connections.broken() or sys.exception() or hasattr(sys, "last_value")
+    if claims and group.device.type == "cuda" and not is_failing:
+        mine = _outlines(claims)
+        # One rank may have gone on alone at the end, so only the claims that both have count.
+        if problem := group.compare_while_leaving(
+            mine, lambda theirs: _difference(mine[: len(theirs)], theirs[: len(mine)])
+        ):
+            raise ValueError(problem)
 
 
-AT_INIT.append(_forget_with_the_job)
+AT_INIT.append(lambda group, cleanup: cleanup.callback(_compare_the_last, group))
