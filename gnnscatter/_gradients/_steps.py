@@ -41,7 +41,8 @@ def note_shares(value: Tensor, axis: str) -> None:
     """
     if torch.compiler.is_compiling() or current_job().groups[axis].size == 1:
         return
-    if (node := value.grad_fn) is not None:
+    node: Any = value.grad_fn
+    if node is not None:
         for parameter in parameters_below([node], _NOTED).values():
             if not is_wrapped(parameter) and _is_whole(parameter):
                 _loose.setdefault(parameter, axis)

@@ -4,6 +4,7 @@ A comparison takes a round between the ranks, and makes the host wait for a GPU.
 keeps a sample of its tensor, and the claims are compared where that costs little.
 """
 
+import contextlib
 import itertools
 import math
 import sys
@@ -119,4 +120,8 @@ def _compare_the_last(group: Group) -> None:
             raise ValueError(problem)
 
 
-AT_INIT.append(lambda group, cleanup: cleanup.callback(_compare_the_last, group))
+def _end_with_the_job(group: Group, cleanup: contextlib.ExitStack) -> None:
+    cleanup.callback(_compare_the_last, group)
+
+
+AT_INIT.append(_end_with_the_job)
