@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import math
 import os
 import socket
-import sys
-import traceback
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -223,14 +222,16 @@ def profile() -> Profile:
 def _leave() -> None:
     try:
         leave(linger=False)
-    except ValueError:  # Python would print it, and still report success
-        traceback.print_exc()
-        sys.stdout.flush()
-        os._exit(1)
+    except ValueError:
+        # Python prints this, but would report success. So have C call `_exit(1)` once Python has
+        # run its other handlers and closed the user's files.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+        raise
 
 
 def leave(linger: bool) -> None:
-    """Internal. `shutdown`, but unless it is to `linger` it waits for nobody, as at an exit."""
+    """Internal. `shutdown`, but unless it is to `linger` it leaves at once, as at an exit."""
     if (job := replace_job(None)) is not None:
         with job.cleanup:
             linger = linger or job.transports.transport.lingers

@@ -100,10 +100,10 @@ class PeerConnections:
                 self.wait(op, lambda: () if box else (peer,), patient=patient, within=within)
             return box.popleft()
 
-    def receive_while_leaving(self, partner: int, topic: str) -> bytes | None:
-        """As `receive`, but it never raises: None if `partner` ends first, or at the timeout."""
+    def receive_while_leaving(self, partner: int, topic: str, seconds: float) -> bytes | None:
+        """As `receive`, but it never raises: None if `partner` ends first, or after `seconds`."""
         with self._lock:
-            box, deadline = self._mail.box(partner, topic), self._clock() + self.timeout
+            box, deadline = self._mail.box(partner, topic), self._clock() + seconds
             while not box and partner in self._network.partners and self._clock() < deadline:
                 self._poll(NAP_SECONDS)
             return box.popleft() if box else None

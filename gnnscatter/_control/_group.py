@@ -226,7 +226,7 @@ class Group:
     def compare_while_leaving(
         self, value: Any, difference: Callable[[Any], str | None]
     ) -> str | None:
-        """After `leave`. As `Rounds` has it: this waits until the others call it too, or end."""
+        """After `leave`, on any of the ranks. See `Rounds.compare_while_leaving`."""
         return self._rounds.compare_while_leaving(self.name, value, difference)
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import struct
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from ._schedule import Step
 
 #: In place of the flags, once two headers are known to differ. It survives every OR.
 DIFFERENT = -1
+_PARTING_SECONDS, _SECONDS_PER_STEP = 4.0, 0.1
 _HEADER, _FLAGS = struct.Struct("<3q"), struct.Struct("<q")
 
 
@@ -65,18 +67,27 @@ class Rounds:
             if target is not None:
                 connections.post(target, topic, bytes([yes]))
             if source is not None and yes:
-                yes = connections.receive_while_leaving(source, topic) == bytes([True])
+                vote = connections.receive_while_leaving(source, topic, connections.timeout)
+                yes = vote == bytes([True])
         return yes
 
     def compare_while_leaving(
         self, group: str, value: Any, difference: Callable[[Any], str | None]
     ) -> str | None:
-        """A `difference` between any two ranks' JSON values. Ranks that only end are left out."""
+        """A `difference` between any two ranks' JSON values.
+
+        A rank must not be kept from ending, so it waits only briefly. A partner that comes later
+        still finds this rank's value, and then sees the difference alone.
+        """
         connections, topic, found = self._connections, f"{group}.last", None
+        deadline = time.monotonic() + _PARTING_SECONDS
         for target, source, _ in self._steps:
             if target is not None:
                 connections.post(target, topic, json.dumps([found, value]).encode())
-            if source is not None and (message := connections.receive_while_leaving(source, topic)):
+            seconds = max(deadline - time.monotonic(), _SECONDS_PER_STEP)
+            if source is not None and (
+                message := connections.receive_while_leaving(source, topic, seconds)
+            ):
                 known, theirs = json.loads(message)
                 found = found or known or difference(theirs)
         return found

@@ -5,12 +5,12 @@ Ranks are numbered within the axis. Results are new tensors. With `async_op=True
 """
 
 from .._torchlib import checking
-from ._agreement import Outline as Outline
 from ._agreement import is_equal_on_ranks as is_equal_on_ranks
-from ._agreement import outline_of as outline_of
 from ._agreement import refuse_full_gradients as refuse_full_gradients
 from ._claims import CLAIMS as CLAIMS
+from ._claims import Claim as Claim
 from ._claims import check_claims as check_claims
+from ._claims import check_now as check_now
 from ._claims import claim_equal as claim_equal
 from ._collective_ops import all_reduce_op as all_reduce_op
 from ._collective_ops import sum_in_place as sum_in_place

@@ -7,8 +7,8 @@ keeps a sample of its tensor, and the claims are compared where that costs littl
 import contextlib
 import itertools
 import math
-import sys
 import zlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -60,40 +60,47 @@ def check_claims(wait: bool = False) -> None:
     until the job ends.
     """
     group = current_job().graph
-    is_due = wait or group.device.type == "cpu"
-    if not CLAIMS or not is_due or _is_capturing():
+    if CLAIMS and (wait or group.device.type == "cpu") and not _is_capturing():
+        check_now(group, "comparing plain tensors", _take_claims())
+
+
+def check_now(group: Group, op: str, claims: list[Claim]) -> None:
+    """Collective over any group. Raises ValueError for a false claim. It waits for a GPU."""
+    if _is_capturing():
         return
     with without_torch_function():
-        claims = [Claim(sample.cpu(), problem) for sample, problem in CLAIMS]
-        CLAIMS.clear()
+        claims = [Claim(sample.cpu(), problem) for sample, problem in claims]
         digest = 0
         for sample, problem in claims:
             digest = zlib.crc32(
                 problem.encode() + sample.view(torch.uint8).numpy().tobytes(), digest
             )
     both = (digest & _MASK) << _BITS | ~digest & _MASK
-    group.check_collective(header("comparing plain tensors"), flags=both)
-    if group.flags != both:
-        _compare(group, claims)
-
-
-def _compare(group: Group, claims: list[Claim]) -> None:
-    """Collective. The bits differ, but hosts of different kinds may round differently."""
+    group.check_collective(header(op), flags=both)
+    if group.flags == both:
+        return
+    # The bits differ, but hosts of different kinds may round differently.
     first, *others = group.all_gather_json(_outlines(claims))
     for theirs in others:
-        if problem := _difference(first, theirs):
+        if problem := _difference(itertools.zip_longest(first, theirs, fillvalue=("", ()))):
             error: Any = ValueError(problem)
             error.is_on_all_ranks = True
             raise error
+
+
+def _take_claims() -> list[Claim]:
+    claims = CLAIMS.copy()
+    CLAIMS.clear()
+    return claims
 
 
 def _outlines(claims: list[Claim]) -> list[Any]:
     return [[problem, outline_of(sample)] for sample, problem in claims]
 
 
-def _difference(mine: list[Any], theirs: list[Any]) -> str | None:
-    """The problem of the first claim whose `_outlines` differ."""
-    for one, other in itertools.zip_longest(mine, theirs, fillvalue=("", ())):
+def _difference(pairs: Iterable[tuple[Any, Any]]) -> str | None:
+    """The problem of the first claim whose `_outlines` differ between two ranks."""
+    for one, other in pairs:
         if one[0] != other[0] or not Outline(*one[1]).is_like(Outline(*other[1])):
             return one[0] or other[0]
     return None
@@ -108,16 +115,18 @@ def _compare_the_last(group: Group) -> None:
 
     This is no checked call, so a rank that leaves too early is still named as such by the others.
     """
-    claims = CLAIMS.copy()
-    CLAIMS.clear()
-    is_failing = group.connections.broken() or sys.exception() or hasattr(sys, "last_value")
-    if claims and group.device.type == "cuda" and not is_failing:
-        mine = _outlines(claims)
-        # One rank may have gone on alone at the end, so only the claims that both have count.
-        if problem := group.compare_while_leaving(
-            mine, lambda theirs: _difference(mine[: len(theirs)], theirs[: len(mine)])
-        ):
-            raise ValueError(problem)
+    claims = _take_claims()
+    if not claims or group.device.type != "cuda" or group.connections.broken():
+        return
+    mine = _outlines(claims)
+
+    def difference(theirs: list[Any]) -> str | None:
+        """At the end a rank may go on alone, so only what both have done counts."""
+        pairs = zip(mine, theirs, strict=False)
+        return _difference(itertools.takewhile(lambda pair: pair[0][0] == pair[1][0], pairs))
+
+    if problem := group.compare_while_leaving(mine, difference):
+        raise ValueError(problem)
 
 
 def _end_with_the_job(group: Group, cleanup: contextlib.ExitStack) -> None:

@@ -8,10 +8,11 @@ import emulator
 import pytest
 import torch
 from emulator import Machine
-from fresh import PATIENCE, Job
+from fresh import PATIENCE, Job, wait_for
 from pool import build_emulator
 
 import gnnscatter as gs
+from gnnscatter.mesh import leave
 
 DIFFERS = r"shape \[6, 2\] in mul differs between them"
 
@@ -37,6 +38,35 @@ def test_shutdown_raises_on_all_ranks_if_one_differs(backend, odd_rank):
         ranks.results()
 
 
+def part_ways(mesh):
+    ones = torch.ones(6, 2, device=mesh.device)
+    x = gs.DistTensor.from_global(ones) * ones + ones
+    (torch.mul if mesh.rank else torch.add)(x, ones)
+    gs.shutdown()
+
+
+def test_ranks_may_each_go_on_alone_at_the_end():
+    with Job(part_ways, 2, machine=Machine(), backend="torch") as ranks:
+        ranks.results()
+
+
+def one_is_late(mesh, sign):
+    total(mesh, 1)
+    if mesh.rank == 1:
+        leave(linger=False)  # as at an exit
+        return sign.touch()
+    wait_for(sign.exists)
+    with pytest.raises(ValueError, match=DIFFERS):
+        gs.shutdown()
+
+
+@pytest.mark.slow
+def test_a_rank_that_exits_does_not_await_one_that_compares_later(tmp_path):
+    options = {"backend": "torch", "timeout": 2 * PATIENCE}
+    with Job(one_is_late, 2, tmp_path / "left", machine=Machine(), **options) as ranks:
+        ranks.results()
+
+
 def leaves_early(mesh):
     total(mesh, None)
     if mesh.rank == 0:
@@ -53,16 +83,20 @@ def test_a_rank_that_leaves_early_with_operands_to_compare_is_named(backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["torchrun", "spawn"])
-def test_a_script_that_never_shuts_down_fails(how):
+def test_a_script_that_never_shuts_down_fails(tmp_path, how):
     build_emulator()
     launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     environment = os.environ | emulator.environment()
     environment["PYTHONPATH"] += os.pathsep + os.pathsep.join(sys.path)
     command = [sys.executable, *(launcher if how == "torchrun" else []), __file__, how]
-    done = subprocess.run(command, env=environment, capture_output=True, timeout=PATIENCE)
+    done = subprocess.run(
+        command, cwd=tmp_path, env=environment, capture_output=True, timeout=PATIENCE
+    )
     assert done.returncode == 1 and b"in mul differs between them" in done.stderr
-    assert (b"the total is" in done.stdout) == (how == "torchrun")
+    # What a rank has written is kept, and `spawn` returns nothing.
+    assert any(log.read_text() for log in tmp_path.glob("*.log")) == (how == "torchrun")
 
 
 if __name__ == "__main__":
-    print("the total is", gs.spawn(total, 2, 1) if sys.argv[1] == "spawn" else total(gs.init(), 1))
+    log = open(f"{os.getpid()}.log", "w")  # noqa: SIM115
+    print(gs.spawn(total, 2, 1) if sys.argv[1] == "spawn" else total(gs.init(), 1), file=log)
