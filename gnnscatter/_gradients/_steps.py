@@ -7,8 +7,9 @@ the ranks only if they all scale it alike.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +17,9 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._compat import opaque
-from .._control import Group, header, operation
+from .._control import Group, operation
 from .._job import AT_INIT, current_job, has_job
-from ..comm import Outline, check_claims, claim_equal, outline_of
+from ..comm import Claim, check_claims, check_now, claim_equal
 from ._sums import GradientSum, is_wrapped, parameters_below, sum_of
 
 _OP = "optimizer.step"
@@ -29,24 +30,39 @@ _SCALED_APART = (
     "a ShardedParameter, of which torch's clipping, GradScaler and L-BFGS see only this rank's "
     "rows; use gs.nn.clip_grad_norm_, bfloat16, and an optimizer that treats each entry alone"
 )
-# For each parameter that no DataParallel has: the axis over which it has got shares, or None once
-# an optimizer has found them summed.
+_UNSUMMED = (
+    "an optimizer needs summed gradients, but each rank has its own share for a parameter of the "
+    "shape {}; wrap its module in gs.DataParallel and call backward, or if each rank has other "
+    "rows of it, make it a gs.nn.ShardedParameter"
+)
+
+
+class _Loss(NamedTuple):
+    """Stands for one rank-local loss, by its identity."""
+
+    axis: str
+
+
+_last_loss: _Loss | None = None
+# The parameters whose gradients we do not sum. Each has the loss after which it was last checked.
 _loose = WeakIdKeyDictionary()
 
 
-def note_shares(value: Tensor, axis: str) -> None:
+def note_shares(value: Tensor, axis: str, inputs: Iterable[Tensor] = ()) -> None:
     """Not collective. For a rank-local loss or its entries, whose backward deals out shares.
 
     Compiled code has no history to search yet. So the loss is noted again as its backward begins.
+    `inputs` are those of `autograd.grad`, which get shares even within a DataParallel.
     """
+    global _last_loss
     if torch.compiler.is_compiling() or current_job().groups[axis].size == 1:
         return
     node: Any = value.grad_fn
     if node is not None:
-        for parameter in parameters_below([node], _NOTED).values():
-            if not is_wrapped(parameter) and _is_whole(parameter):
-                _loose.setdefault(parameter, axis)
-        node.metadata[_NOTED] = True
+        below = itertools.filterfalse(is_wrapped, parameters_below([node], _NOTED).values())
+        for parameter in filter(_is_whole, [*below, *inputs]):
+            _loose[parameter] = None
+        node.metadata[_NOTED], _last_loss = True, _Loss(axis)
 
 
 @opaque
@@ -72,8 +88,8 @@ def _before_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple
 @opaque
 def _check(optimizer: Optimizer) -> None:
     """Collective, if the optimizer has parameters of either kind."""
-    by_axis: dict[str, list[Tensor]] = {}
     groups = optimizer.param_groups if has_job() else ()
+    is_of_the_job, due = False, []  # one rank may well train a model of its own on the side
     for parameter in (p for group in groups for p in group["params"]):
         if (owner := sum_of(parameter)) is not None:
             if owner.is_unsummed and parameter.grad is not None:
@@ -83,10 +99,18 @@ def _check(optimizer: Optimizer) -> None:
                 )
             if owner.has_new_sharded_gradients:
                 _check_scaled_alike(owner)
-        elif axis := _loose.get(parameter):
-            by_axis.setdefault(axis, []).append(parameter)
-    for axis, parameters in by_axis.items():
-        _check_summed(current_job().groups[axis], parameters)
+        if _last_loss is None:
+            continue
+        is_loose = parameter in _loose
+        is_of_the_job |= is_loose or owner is not None
+        # Any other may have got a share unseen, as within a reentrant checkpoint.
+        if (is_loose or owner is None) and _loose.get(parameter) is not _last_loss:
+            due.append(parameter)
+    due = [p for p in due if _is_whole(p) and not hasattr(p.grad, "is_summed_gradient")]
+    if due and is_of_the_job and _last_loss is not None:
+        _check_summed(current_job().groups[_last_loss.axis], due)
+        for parameter in due:
+            _loose[parameter] = _last_loss
 
 
 def _is_whole(parameter: Tensor) -> bool:
@@ -106,30 +130,33 @@ def _check_scaled_alike(owner: GradientSum) -> None:
 
 
 @operation(_OP)
+@torch.no_grad()
 def _check_summed(group: Group, parameters: list[Tensor]) -> None:
-    """Collective. One whose values differ between the ranks is each rank's own."""
-    mine = [None if p.grad is None else [outline_of(p), outline_of(p.grad)] for p in parameters]
-    group.check_collective(header(_OP, without_data_parallel=True))
-    for parameter, *found in zip(parameters, *group.all_gather_json(mine), strict=False):
-        if known := [[Outline(*each) for each in pair] for pair in found if pair]:
-            are_equal = [all(map(first.is_like, rest)) for first, *rest in zip(*known, strict=True)]
-            if are_equal == [True, False]:
-                error: Any = ValueError(
-                    "an optimizer needs summed gradients, but each rank has its own share for a "
-                    f"parameter of the shape {list(parameter.shape)}; wrap its module in "
-                    "gs.DataParallel, or if it holds this rank's rows, make it a "
-                    "gs.nn.ShardedParameter"
-                )
-                error.is_on_all_ranks = True
-                raise error
-            _loose[parameter] = None
-        else:
-            del _loose[parameter]  # it has had no gradient yet
+    """Collective. It is due in every step, since shares may be equal at first, as zeros are."""
+    claims = [
+        Claim(_totals(p.grad), _UNSUMMED.format(list(p.shape)))
+        for p in parameters
+        if p.grad is not None
+    ]
+    check_now(group, _OP, claims)
+
+
+def _totals(grad: Tensor) -> Tensor:
+    """Two numbers that all entries go into. A sample could miss a large table's few used rows."""
+    values = grad.coalesce().values() if grad.is_sparse else grad
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    return torch.stack([values.sum(), torch.linalg.vector_norm(values, 1)])
+
+
+def _forget() -> None:
+    global _last_loss
+    _last_loss = None
+    _loose.clear()
 
 
 def _watch_steps(_: Group, cleanup: contextlib.ExitStack) -> None:
     cleanup.enter_context(register_optimizer_step_pre_hook(_before_step))
-    cleanup.callback(_loose.clear)
+    cleanup.callback(_forget)
 
 
 AT_INIT.append(_watch_steps)

@@ -233,8 +233,8 @@ def _differentiate(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         # Not a view: after `torch.func.vjp` has returned, that would have no history.
         marks.callback(setattr, y, "__class__", kind := type(y))
         y.__class__ = Tensor  # type: ignore[assignment]
-        if func is not torch.autograd.grad and not nested:
-            note_shares(y, kind.over)
+        if not nested:
+            note_shares(y, kind.over, tensors_in(args[1]) if func is torch.autograd.grad else ())
         return y
 
     def plain(x: Tensor) -> Any:

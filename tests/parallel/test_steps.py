@@ -1,10 +1,13 @@
 """On plain rows, an optimizer may not move the ranks' copies of a parameter apart."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import gnnscatter as gs
 
@@ -20,7 +23,7 @@ def head_outside(mesh):
     body, head = nn.Linear(3, 3).to(mesh.device), nn.Linear(3, 1).to(mesh.device)
     (want,) = torch.autograd.grad(head(body(x)).square().mean(), head.weight)
     body, x = gs.DataParallel(body), x[mesh.rank :: mesh.size]
-    own = nn.Parameter(x.clone())  # which differs between the ranks, and so is no copy
+    own = x.clone().requires_grad_()  # no nn.Parameter, and so no copy
     optimizer = torch.optim.SGD([*body.parameters(), own, *head.parameters()], 1.0)
     before = head.weight.detach().clone()
     gs.mean_loss(head(body(own)).square()).backward()
@@ -39,6 +42,56 @@ def head_outside(mesh):
 @pytest.mark.parametrize("graph_parallel", [1, 2])
 def test_a_module_outside_data_parallel_is_refused_until_it_is_summed(pool, graph_parallel):
     pool.run(head_outside, 2, graph_parallel=graph_parallel)
+
+
+def hard_to_see(mesh):
+    x = torch.randn(mesh.size, ROWS, 3)[mesh.rank].to(mesh.device)
+    body = gs.DataParallel(nn.Linear(3, 3).to(mesh.device))
+
+    def train(head, predict, by_hand=False):
+        optimizer = torch.optim.SGD([*body.parameters(), *head.to(mesh.device).parameters()], 0.1)
+        with pytest.raises(ValueError, match="its own share"):
+            for step in range(2):
+                optimizer.zero_grad()
+                loss = gs.mean_loss(predict(head, step).square())
+                if by_hand:
+                    (body.module.bias.grad,) = torch.autograd.grad(loss, [body.module.bias])
+                else:
+                    loss.backward()
+                optimizer.step()
+        return step
+
+    assert train(nn.Linear(3, 3), lambda head, step: body(x) + step * head(x)) == 1
+    train(nn.Linear(3, 3), lambda head, _: checkpoint(head, body(x), use_reentrant=True))
+    few = torch.arange(ROWS, device=mesh.device) + 7 * mesh.rank + 5001
+    for sparse in False, True:
+        train(nn.Embedding(50_000, 3, sparse=sparse), lambda table, _: body(table(few)))
+    train(nn.Identity(), lambda *_: body(x), by_hand=True)
+    torch.manual_seed(mesh.rank)
+    train(nn.Linear(3, 3), lambda head, _: head(body(x)))
+
+
+def test_shares_are_refused_however_they_come_about(pool):
+    pool.run(hard_to_see, 2)
+
+
+def summed_by_hand(mesh):
+    x, model = torch.randn(mesh.size, ROWS, 3).to(mesh.device), nn.Linear(3, 3).to(mesh.device)
+    plain, unused = copy.deepcopy(model), nn.Parameter(torch.ones(1, device=mesh.device))
+    ours = ZeroRedundancyOptimizer([*model.parameters(), unused], torch.optim.SGD, lr=0.1)
+    theirs = torch.optim.SGD(plain.parameters(), 0.1)
+    for _ in range(3):
+        ours.zero_grad(), theirs.zero_grad()
+        gs.mean_loss(model(x[mesh.rank]).square()).backward()
+        plain(x).square().mean().backward()
+        for parameter in model.parameters():
+            parameter.grad = gs.comm.all_reduce(parameter.grad, "world")
+        ours.step(), theirs.step()
+    assert_close(model.weight, plain.weight)
+
+
+def test_gradients_that_the_program_sums_itself_pass_in_every_step(pool):
+    pool.run(summed_by_hand, 2)
 
 
 def compiled(mesh):
