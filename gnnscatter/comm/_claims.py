@@ -82,8 +82,8 @@ def check_now(group: Group, op: str, claims: list[Claim]) -> None:
     # The bits differ, but hosts of different kinds may round differently.
     first, *others = group.all_gather_json(_outlines(claims))
     for theirs in others:
-        if problem := _difference(itertools.zip_longest(first, theirs, fillvalue=("", ()))):
-            error: Any = ValueError(problem)
+        if found := _difference(itertools.zip_longest(first, theirs, fillvalue=("", ()))):
+            error: Any = ValueError(found)
             error.is_on_all_ranks = True
             raise error
 
