@@ -19,14 +19,10 @@ _C: Any = torch._C
 _ALIASING = "check_custom_op_aliasing"
 
 
-#: `torch.compiler.disable`, without the import.
-not_compiled: Callable[[_F], _F] = torch._disable_dynamo  # type: ignore[assignment]
-
-
 def skip_frame(function: _F, callees: bool) -> _F:
     """Dynamo does not begin a graph at this function, nor with `callees` at any that it calls.
 
-    Unlike `not_compiled`, it costs nothing per call, and a caller that is traced still inlines it.
+    Unlike `opaque`, it costs nothing per call, and a caller that is traced still inlines it.
     """
     frames = _C._dynamo.eval_frame
     action = frames._FrameAction
@@ -36,7 +32,7 @@ def skip_frame(function: _F, callees: bool) -> _F:
 
 
 def opaque(function: _F) -> _F:
-    """A decorator: as `not_compiled`, but an eager program does not import dynamo for it."""
+    """A decorator: as `torch.compiler.disable`, but an eager program does not import dynamo."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

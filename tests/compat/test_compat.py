@@ -431,8 +431,8 @@ def test_code_that_dynamo_leaves_alone(x, graphs):
     def inner(x):
         return x.sin()
 
-    for hidden in c.not_compiled(inner), c.opaque(inner):
-        graphs.compile(lambda x, hidden=hidden: hidden(x))(x)
+    hidden = c.opaque(inner)
+    graphs.compile(lambda x: hidden(x))(x)
     graphs.compile(c.skip_frame(lambda x: inner(x).cos(), callees=True))(x)
     assert not graphs
     graphs.compile(c.skip_frame(lambda x: inner(x).tan(), callees=False))(x)
