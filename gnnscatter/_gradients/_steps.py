@@ -87,7 +87,7 @@ def _before_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple
 
 @opaque
 def _check(optimizer: Optimizer) -> None:
-    """Collective, if the optimizer has parameters of either kind."""
+    """Collective, unless a DataParallel has summed all its gradients and none is sharded."""
     groups = optimizer.param_groups if has_job() else ()
     is_of_the_job, due = False, []  # one rank may well train a model of its own on the side
     for parameter in (p for group in groups for p in group["params"]):
@@ -142,10 +142,13 @@ def _check_summed(group: Group, parameters: list[Tensor]) -> None:
 
 
 def _totals(grad: Tensor) -> Tensor:
-    """Two numbers that all entries go into. A sample could miss a large table's few used rows."""
-    values = grad.coalesce().values() if grad.is_sparse else grad
-    values = values.to(torch.promote_types(values.dtype, torch.float32))
-    return torch.stack([values.sum(), torch.linalg.vector_norm(values, 1)])
+    """Sums that all entries go into. A sample could miss a large table's few used rows.
+
+    One is weighted by position, since two ranks may have the same numbers in other rows.
+    """
+    values = grad.to_dense().flatten().to(torch.promote_types(grad.dtype, torch.float32))
+    weights = torch.arange(len(values), dtype=torch.float32, device=values.device).cos_()
+    return torch.stack([values.sum(), (values * weights).sum(), values.abs().sum()])
 
 
 def _forget() -> None:

@@ -66,6 +66,9 @@ def hard_to_see(mesh):
     few = torch.arange(ROWS, device=mesh.device) + 7 * mesh.rank + 5001
     for sparse in False, True:
         train(nn.Embedding(50_000, 3, sparse=sparse), lambda table, _: body(table(few)))
+        # Here the ranks' shares hold the same numbers, in other rows.
+        ones = nn.Embedding.from_pretrained(torch.ones(50_000, 3), freeze=False, sparse=sparse)
+        assert train(ones, lambda table, _: body(table(few))) == 0
     train(nn.Identity(), lambda *_: body(x), by_hand=True)
     torch.manual_seed(mesh.rank)
     train(nn.Linear(3, 3), lambda head, _: head(body(x)))
